@@ -116,8 +116,8 @@ class model_call:
 
     def _enter(self, hold: ModelHold) -> Self:
         self._hold = hold
-        if hold.grant and (hold.cap is not None or (hold.request.cap is None and not hold.chain.passive)):
-            self.max_output_tokens = hold.grant.cap
+        if hold.cap is not None or (self.max_output_tokens is None and not hold.chain.passive):
+            self.max_output_tokens = hold.most_output
         self._place = place = Place(hold.run, hold, hold.place.final)
         place.outer = PLACE.get()  # As `enter`, without the call.
         PLACE.set(place)

@@ -3,7 +3,7 @@
 import math
 from asyncio import _get_running_loop
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from instrumentation.core import leftovers, reporting, runtime
@@ -21,12 +21,11 @@ from instrumentation.core.watch import SECOND, Watch
 
 ONE_CALL: Meters = {MODEL_CALLS: 1}
 
-_whole = lru_cache(maxsize=256)(Grant)  # Several times quicker than making one.
-
 
 class ModelHold(Hold):
     cap: int | None = None  # The cap to send in place of the caller's; None leaves the request alone.
-    grant: Grant | None = None  # None where the call got just what it asked for.
+    most_output: int | None = None  # What the hold covers for each choice, if that may not be the caller's own cap.
+    grant: Grant | None = None  # None where the call simply fitted.
     on_usage: Callable[[Usage | None], object] | None = None  # Shadow mode's verdict, when it needs the bill.
     ledger_failed = lost = tallied = False
     _lane: Lane
@@ -77,7 +76,9 @@ class ModelHold(Hold):
                 return False
             self.admitted(0.0)
         if request.cap is None:
-            self.allow(_whole(cap))
+            self.most_output = cap
+            if chain.adds_caps and request.cappable:
+                self.cap = cap
         return True
 
     def _unhindered(self, chain: Chain) -> bool:
@@ -98,11 +99,9 @@ class ModelHold(Hold):
             return False
 
     def allow(self, grant: Grant) -> None:
-        request, view = self.request, self.chain.enforced
-        # With no token or cost limit to keep, a cap of ours could only do harm.
-        capping = request.cappable and not self.chain.passive and (view.sized or view.settings.max_output_tokens)
-        self.cap = grant.cap if capping and grant.cap != request.cap else None
-        self.grant = grant
+        request, cap = self.request, grant.cap
+        self.cap = cap if self.chain.adds_caps and request.cappable and cap != request.cap else None
+        self.most_output, self.grant = cap, grant
 
     def pending(self, chain: Chain, tokens: int, cost: int) -> Meters:
         if chain.watched.own_limited:

@@ -142,6 +142,8 @@ class Chain:
         self.shadowed = len(enforcing) < len(self.scopes)
         self.passive = not enforcing
         self.enforced = View(run, enforcing) if self.shadowed else self.watched
+        # With no token or cost limit to keep, a cap of ours could only do harm.
+        self.adds_caps = not self.passive and bool(self.enforced.sized or self.enforced.settings.max_output_tokens)
         self.guard = self.guard_for({ceiling: ceiling.maximum for ceiling in self.enforced.ceilings})
         self.lanes: dict[str, Lane] = {}
         # With none of these, the ledger's guard alone decides a call that fits.

@@ -12,7 +12,7 @@ from instrumentation.core import holds, leftovers, runtime, waiting
 from instrumentation.core.admission import Admission
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.core.watch import Watch
-from instrumentation.gate.link import Link, header
+from instrumentation.gate.link import Link, is_plain
 from instrumentation.gate.tap import Tap
 
 T = TypeVar("T")
@@ -68,8 +68,7 @@ class _Flow:
     def __init__(self, response: Any, tap: Tap) -> None:
         self._response = response
         self._tap = tap
-        plain = not response.is_closed and not header(response, b"content-encoding")
-        self._source: AsyncIterator[bytes] = aiter(response.stream if plain else response.aiter_bytes())
+        self._source: AsyncIterator[bytes] = aiter(response.stream if is_plain(response) else response.aiter_bytes())
         self._ready: deque[bytes | BaseException | None] = deque()
         self._arrived = asyncio.Event()
         self._loop = asyncio._get_running_loop()
@@ -83,23 +82,32 @@ class _Flow:
             holds.UNREAD[hold] = lambda: _call_soon(self._loop, self._read_ahead)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        ready = self._ready
+        ready, read, passes = self._ready, self._source.__anext__, self._tap.passes
         while True:
             if ready:
-                if type(item := ready.popleft()) is bytes:
-                    if item:
-                        yield item
-                elif isinstance(item, BaseException):
-                    raise item
-                else:
+                item = ready.popleft()
+                if item is None:
                     return
+                if isinstance(item, BaseException):
+                    raise item
             elif self._pump:
                 self._arrived.clear()
                 await self._arrived.wait()
+                continue
             else:
-                await self._pull()
+                self._reading = True
+                try:
+                    item = await read()
+                    if not passes(item):
+                        item = self._tap.feed(item)
+                except (Exception, asyncio.CancelledError) as error:
+                    await self._end(error)
+                    continue
+                self._reading = False
                 if self._wanted_ahead:
                     self._read_ahead()
+            if item:
+                yield item
 
     async def aclose(self) -> None:
         self._stop(None)
@@ -123,28 +131,24 @@ class _Flow:
             self._pump = _spawn(self._pull_all())
 
     async def _pull_all(self) -> None:
-        while not self._over:
-            await self._pull()
-            self._arrived.set()
-
-    async def _pull(self) -> None:
-        self._reading = True
+        tap = self._tap
         try:
-            if (chunk := await anext(self._source, None)) is not None:
-                self._ready.append(chunk if self._tap.passes(chunk) else self._tap.feed(chunk))
-                return
-            last = self._tap.end()
-        except asyncio.CancelledError:
-            self._tap.close()
-            self._over = True
-            self._ready.append(None)
-            raise
-        except Exception as error:
-            last = self._tap.fail(error)
-        finally:
-            self._reading = False
+            while not self._over:
+                chunk = await anext(self._source)
+                self._ready.append(chunk if tap.passes(chunk) else tap.feed(chunk))
+                self._arrived.set()
+        except (Exception, asyncio.CancelledError) as error:
+            await self._end(error)
+
+    async def _end(self, error: BaseException) -> None:
+        """The source has ended or broken. What is left for the caller goes in the queue."""
         self._over = True
-        self._ready += (*last, None)
+        self._arrived.set()
+        if isinstance(error, asyncio.CancelledError):
+            self._tap.close()
+            self._ready.append(RuntimeError("the task that was reading this stream ahead was cancelled"))
+            raise error
+        self._ready += (*(self._tap.end() if type(error) is StopAsyncIteration else self._tap.fail(error)), None)
         await self._response.aclose()
 
     def _cut(self, watch: Watch) -> None:

@@ -39,10 +39,10 @@ async def _ask(link: Link, original: Any, exchange: Exchange, hold: ModelHold) -
     if (question := exchange.count_request()) is None:
         return None
     path, body = question
-    url = original.url.copy_with(path=path).copy_remove_param("alt")
-    timeout = max(0.001, min(COUNT_TIMEOUT, hold.deadline()[0]))
+    request = link.copy(original, body, max(0.001, min(COUNT_TIMEOUT, hold.deadline()[0])))
+    request.url = original.url.copy_with(path=path).copy_remove_param("alt")
     try:
-        response = await link.send(link.copy(original, body, url=url, timeout=timeout))
+        response = await link.send(request)
         content = await link.read(response)
     except link.library.HTTPError:
         return None

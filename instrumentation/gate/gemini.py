@@ -59,4 +59,4 @@ async def _async_request_once(
 def _admission(http_request: Any) -> unmetered.UnmeteredAdmission | None:
     url = urlsplit(http_request.url)
     billable = route(http_request.method.upper(), url.netloc, url.path, "google-genai-sdk/")
-    return billable and unmetered.admission(locate(), _MTLS)
+    return unmetered.admission(locate(), _MTLS) if billable else None

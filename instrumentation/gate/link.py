@@ -19,6 +19,8 @@ T = TypeVar("T")
 GATEWAY_TIMEOUTS = (504, 524)
 _PHASES = ("connect", "write", "read", "pool")
 
+_new = object.__new__  # The library's constructors would check and copy everything again.
+
 
 class Link:
     """Requests and responses are those of `library`, which is httpx or httpx2. A sync link's methods never suspend."""
@@ -72,27 +74,29 @@ class Link:
             response.stream = _broken_class(self.library)(error)
             return b""
 
-    def copy(self, request: Any, body: bytes, *, url: Any = None, timeout: float | None = None) -> Any:
+    def copy(self, request: Any, body: bytes, timeout: float | None = None) -> Any:
         """The request with another body. `timeout` shortens its timeouts."""
-        extensions = request.extensions
+        library = self.library
+        copy, headers, stream = _new(type(request)), _new(library.Headers), _new(library.ByteStream)
+        copy.__dict__ = {**request.__dict__, "headers": headers, "stream": stream, "_content": body}
+        stream._stream = body
+        headers._encoding = request.headers._encoding
+        headers._list = fields = request.headers._list[:]
+        place = len(fields) - 1
+        while place >= 0 and fields[place][1] != b"content-length":  # It comes last. A chunked request has none.
+            place -= 1
+        if place >= 0:
+            fields[place] = (fields[place][0], b"content-length", b"%d" % len(body))
         if timeout is not None and clock.active is clock.REAL:
-            given = extensions.get("timeout") or {}
-            extensions = {**extensions, "timeout": {p: min(given.get(p) or timeout, timeout) for p in _PHASES}}
-        copy = object.__new__(type(request))  # The constructor would check and copy it all again.
-        vars(copy).update(vars(request))
-        copy.url, copy.headers, copy.extensions = url or request.url, self.library.Headers(request.headers), extensions
-        copy.stream, copy._content = self.library.ByteStream(body), body
-        fields, length = copy.headers._list, b"%d" % len(body)
-        for place in reversed(range(len(fields))):  # It comes last. A chunked request has none.
-            if fields[place][1] == b"content-length":
-                fields[place] = (fields[place][0], b"content-length", length)
-                break
+            given = request.extensions.get("timeout") or {}
+            timeouts = {phase: min(given.get(phase) or timeout, timeout) for phase in _PHASES}
+            copy.extensions = {**request.extensions, "timeout": timeouts}
         return copy
 
     def tapped(self, response: Any, tap: "Tap") -> Any:
         stale = (b"content-encoding", b"content-length")
         headers = [pair for pair in response.headers.raw if pair[0].lower() not in stale]
-        return self.library.Response(
+        return _decoded_class(self.library)(
             response.status_code, headers=headers, stream=self.stream(response, tap), extensions=response.extensions
         )
 
@@ -110,6 +114,23 @@ class Link:
 
 
 @cache
+def _decoded_class(library: ModuleType) -> Any:
+    class Response(library.Response):  # type: ignore[name-defined,misc]
+        """Its stream is decoded already, so no chunk need pass through a decoder a second time."""
+
+        def iter_bytes(self, chunk_size: int | None = None) -> Any:
+            return super().iter_bytes(chunk_size) if hasattr(self, "_content") else self.iter_raw(chunk_size)
+
+        def aiter_bytes(self, chunk_size: int | None = None) -> Any:
+            return super().aiter_bytes(chunk_size) if hasattr(self, "_content") else self.aiter_raw(chunk_size)
+
+        def __reduce__(self) -> Any:
+            return library.Response, (self.status_code,), self.__getstate__()
+
+    return Response
+
+
+@cache
 def _broken_class(library: ModuleType) -> Any:
     class Broken(library.SyncByteStream, library.AsyncByteStream):  # type: ignore[name-defined,misc]
         def __init__(self, error: Exception) -> None:
@@ -121,6 +142,11 @@ def _broken_class(library: ModuleType) -> Any:
         __aiter__ = __iter__
 
     return Broken
+
+
+def is_plain(response: Any) -> bool:
+    """Whether its raw stream is its body."""
+    return not response.is_closed and not header(response, b"content-encoding")
 
 
 def header(message: Any, name: bytes) -> str:

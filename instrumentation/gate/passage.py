@@ -1,14 +1,15 @@
 """One request's way through the gate: bound, admit, send, settle. Written once, for sync and async clients."""
 
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
 from instrumentation.core import runtime
 from instrumentation.core.context import Place, locate
-from instrumentation.core.errors import BudgetExhausted, LedgerUnavailable
+from instrumentation.core.errors import BudgetExhausted
 from instrumentation.core.model_admission import ModelAdmission
 from instrumentation.core.model_hold import ModelHold
-from instrumentation.gate import background, counting, refusals, unmetered
+from instrumentation.gate import background, counting, parsed, unmetered
 from instrumentation.gate.link import GATEWAY_TIMEOUTS, Link, header
 from instrumentation.gate.resends import SENDING, Sending
 from instrumentation.gate.tap import Tap, account_for
@@ -18,128 +19,131 @@ from instrumentation.providers import Exchange, Route, Wire
 # How much later than its deadline a cut request's own timeout frees its connection.
 TIMEOUT_SLACK = 0.05
 
+Destination = tuple[Route, str, str]  # With the host and the path.
+_Fetched = tuple[Any, bytes | None]  # A response, and its body unless that is a stream.
+
 wire = Wire(PriceBook())  # `install` replaces it.
 
 
-async def conduct(link: Link, request: Any, route: Route, host: str, path: str) -> Any:
+def conduct(link: Link, request: Any, destination: Destination) -> Awaitable[Any]:
+    """The response. A refusal is raised here or when that is awaited."""
+    route, host, path = destination
+    if route.kind != "model":
+        return _retrieval(link, request, route) if route.kind == "background" else _unmetered(link, request, route)
     try:
-        if route.kind == "model":
-            body = getattr(request, "_content", None) or await link.body(request)
-            call = _call_for(link, request, body, route, host, path)
-            return await (call.make() if call else link.send(request))
-        if route.kind == "background":
-            return await _retrieval(link, request, route)
-        if admission := unmetered.admission(locate(), route.label):
-            await link.admit(admission)
-        return await link.send(request)
-    except (BudgetExhausted, LedgerUnavailable) as error:
-        raise refusals.for_sdk(error, request) from None
-
-
-def _call_for(link: Link, request: Any, body: bytes, route: Route, host: str, path: str) -> "_Call | None":
-    """None for a request that goes out untouched."""
+        body = request._content
+    except AttributeError:
+        return _once_read(link, request, destination)
     place, sending = locate(), SENDING.get()  # A transport may hand a request on to a second client.
-    if (sending and sending.body == body) or (place and place.call and place.metered_by_hand()):
-        return None
+    if sending and sending.body == body:
+        return link.send(request)
     if place is None:
         if route.sure or b'"model"' in body:
-            runtime.observer.unbudgeted(wire.model_name(route, path, body))
-        return None
-    signed = host != "api.openai.com" and header(request, b"authorization").startswith("AWS4-")
-    exchange = wire.open(route, host, path, body, signed=signed)
-    return _Call(link, request, body, place, exchange) if exchange else None
+            runtime.observer.unbudgeted(wire.model_name(route, body))
+    elif not (place.call and place.metered_by_hand()):
+        signed = host != "api.openai.com" and header(request, b"authorization").startswith("AWS4-")
+        if exchange := wire.open(route, host, path, body, signed):
+            return _call(link, request, place, exchange)
+    return link.send(request)
 
 
-class _Call:
+async def _once_read(link: Link, request: Any, destination: Destination) -> Any:
+    await link.body(request)
+    return await conduct(link, request, destination)
+
+
+async def _unmetered(link: Link, request: Any, route: Route) -> Any:
+    if admission := unmetered.admission(locate(), route.label):
+        await link.admit(admission)
+    return await link.send(request)
+
+
+async def _call(link: Link, request: Any, place: Place, exchange: Exchange) -> Any:
     """A request may be sent more than once: after its share cut the reply, or the server rejected what we added."""
-
-    __slots__ = ("body", "exchange", "link", "place", "request")
-
-    def __init__(self, link: Link, request: Any, body: bytes, place: Place, exchange: Exchange) -> None:
-        self.link = link
-        self.request = request
-        self.body = body
-        self.place = place
-        self.exchange = exchange
-
-    async def make(self) -> Any:
-        link, exchange, view = self.link, self.exchange, self.place.run.latest_chain.watched
-        if view.settings.tokenizer:
-            await counting.use_tokenizer(link, exchange, view)
-        least, cut_reply = 0, None
-        while True:
-            hold = ModelHold(self.place, exchange.request)
+    run = place.run
+    if run.latest_chain.watched.settings.tokenizer:
+        await counting.use_tokenizer(link, exchange, run.latest_chain.watched)
+    least, cut_reply = 0, None
+    while True:
+        hold = ModelHold(place, exchange.request)
+        try:
+            if (hold.loop and run.ledger.remote) or not hold.admit_whole():
+                await _admit(link, request, exchange, hold, least, cut_reply)
+            passive, sent = hold.chain.passive, run.watch.clock.monotonic()
+            body = request._content if passive else exchange.body(hold.cap)
+            token = SENDING.set(Sending(body, hold))
             try:
-                if (hold.loop and hold.run.ledger.remote) or not hold.admit_whole():
-                    await self._admit(hold, least, cut_reply)
-                passive, sent = hold.chain.passive, hold.run.watch.clock.monotonic()
-                body = self.body if passive else exchange.body(hold.cap)
-                token = SENDING.set(Sending(body, hold))
-                try:
-                    if hold.run.latest_chain.enforced.timed:
-                        response, content = await self._fetch_in_time(hold, body)
-                    else:
-                        response, content = await self._fetch(body)
-                finally:
-                    SENDING.reset(token)
-                if content is None:
-                    tap = Tap(hold, exchange, header(response, b"content-type"), passive=passive, sent=sent)
-                    return link.tapped(response, tap)
-                was_cut = self._account(hold, response, content)
-            except BaseException as error:
-                hold.release() if link.never_left(error) else hold.lose()
-                raise
-            if response.status_code >= 300:
-                if passive or response.status_code < 400 or not exchange.learn_from_rejection(content, hold.cap):
-                    return response
-            elif not was_cut:
-                return response
-            else:
-                cut_reply = exchange.partial(content, streamed=False)
-                if not (hold.grant and hold.grant.is_share):
-                    raise hold.cut_short(cut_reply)
-                least = hold.grant.cap + 1
-
-    async def _admit(self, hold: ModelHold, least: int, cut_reply: Any) -> None:
-        self.exchange.tighten()
-        count = partial(counting.count, self.link, self.request, self.exchange, hold)
-        try:
-            await self.link.admit(ModelAdmission(hold, through_gate=True, least=least), count)
-        except BudgetExhausted as refusal:
-            refusal.partial = cut_reply
+                if run.latest_chain.enforced.timed:
+                    response, content = await _fetch_in_time(link, request, body, exchange, hold)
+                else:
+                    outgoing = request if body is request._content else link.copy(request, body)
+                    response, content = await _fetch(link, outgoing, exchange)
+            finally:
+                SENDING.reset(token)
+            if content is None:
+                tap = Tap(hold, exchange, header(response, b"content-type"), passive=passive, sent=sent)
+                return link.tapped(response, tap)
+            was_cut = _account(hold, exchange, response, content)
+        except BaseException as error:
+            hold.release() if link.never_left(error) else hold.lose()
             raise
-
-    async def _fetch_in_time(self, hold: ModelHold, body: bytes) -> tuple[Any, bytes | None]:
-        left, watch = hold.deadline()
-        if watch is None:
-            return await self._fetch(body)
-        fetching = self._fetch(body, max(left, 0) + TIMEOUT_SLACK)
-        try:
-            return await self.link.until_deadline(hold, fetching, partial(self._arrived_late, hold))
-        except self.link.library.TimeoutException:
-            if hold.deadline()[0] > 0:
-                raise
-        raise hold.cut_off(watch)
-
-    async def _fetch(self, body: bytes, timeout: float | None = None) -> tuple[Any, bytes | None]:
-        """The response, and its body unless that is a stream."""
-        same = body is self.body and timeout is None
-        response = await self.link.send(self.request if same else self.link.copy(self.request, body, timeout=timeout))
         if response.status_code >= 300:
-            return response, await self.link.read_error(response)
-        if self.exchange.request.streamed or _is_stream(response):
-            return response, None
-        return response, await self.link.read(response)
+            if passive or response.status_code < 400 or not exchange.learn_from_rejection(content, hold.cap):
+                return response
+        elif not was_cut:
+            return response
+        else:
+            cut_reply = exchange.partial(content, streamed=False)
+            if not (hold.grant and hold.grant.is_share):
+                raise hold.cut_short(cut_reply)
+            least = hold.grant.cap + 1
 
-    def _account(self, hold: ModelHold, response: Any, content: bytes) -> bool:
-        if response.status_code < 300:
-            return account_for(hold, self.exchange, self.exchange.read_reply(content))
-        hold.lose() if response.status_code in GATEWAY_TIMEOUTS else hold.release()
-        return False
 
-    def _arrived_late(self, hold: ModelHold, fetched: tuple[Any, bytes | None]) -> None:
-        response, content = fetched
-        response.close() if content is None else self._account(hold, response, content)
+async def _admit(link: Link, request: Any, exchange: Exchange, hold: ModelHold, least: int, cut_reply: Any) -> None:
+    exchange.tighten()
+    count = partial(counting.count, link, request, exchange, hold)
+    try:
+        await link.admit(ModelAdmission(hold, through_gate=True, least=least), count)
+    except BudgetExhausted as refusal:
+        refusal.partial = cut_reply
+        raise
+
+
+async def _fetch_in_time(link: Link, request: Any, body: bytes, exchange: Exchange, hold: ModelHold) -> _Fetched:
+    left, watch = hold.deadline()
+    if watch is None:
+        return await _fetch(link, request if body is request._content else link.copy(request, body), exchange)
+    fetching = _fetch(link, link.copy(request, body, max(left, 0) + TIMEOUT_SLACK), exchange)
+    try:
+        return await link.until_deadline(hold, fetching, partial(_arrived_late, hold, exchange))
+    except link.library.TimeoutException:
+        if hold.deadline()[0] > 0:
+            raise
+    raise hold.cut_off(watch)
+
+
+async def _fetch(link: Link, request: Any, exchange: Exchange) -> _Fetched:
+    response = await link.send(request)
+    if response.status_code >= 300:
+        return response, await link.read_error(response)
+    if exchange.request.streamed or _is_stream(response):
+        return response, None
+    return response, response._content if response.is_closed else await link.read(response)
+
+
+def _account(hold: ModelHold, exchange: Exchange, response: Any, content: bytes) -> bool:
+    if response.status_code < 300:
+        reply = exchange.read_reply(content)
+        if reply.document:
+            parsed.hand_over(response, content, reply.document)
+        return account_for(hold, exchange, reply)
+    hold.lose() if response.status_code in GATEWAY_TIMEOUTS else hold.release()
+    return False
+
+
+def _arrived_late(hold: ModelHold, exchange: Exchange, fetched: _Fetched) -> None:
+    response, content = fetched
+    response.close() if content is None else _account(hold, exchange, response, content)
 
 
 async def _retrieval(link: Link, request: Any, route: Route) -> Any:

@@ -17,12 +17,7 @@ class Patches:
 
     def wrap(self, owner: type, name: str, around: Callable[..., Any]) -> None:
         """Has `around(original, self, ...)` called in the method's place."""
-        original = getattr(owner, name, None)
-        if not callable(original):
-            raise GateError(
-                f"runbudget can't gate this version of {owner.__module__.partition('.')[0]}: it has no "
-                f"{owner.__name__}.{name}. Upgrade runbudget, or install an earlier version of that library."
-            )
+        original = method_of(owner, name)
 
         def plain(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs) if self.active else original(*args, **kwargs)
@@ -30,8 +25,12 @@ class Patches:
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             return await plain(*args, **kwargs)
 
-        method = wraps(original)(coroutine if iscoroutinefunction(original) else plain)
-        setattr(owner, name, method)
+        self.replace(owner, name, coroutine if iscoroutinefunction(original) else plain)
+
+    def replace(self, owner: type, name: str, method: Callable[..., Any]) -> None:
+        """Once `active` is false, the method must do just what the original does."""
+        original = method_of(owner, name)
+        setattr(owner, name, wraps(original)(method))
         self._made.append((owner, name, original, method))
 
     def undo(self) -> None:
@@ -39,3 +38,13 @@ class Patches:
         for owner, name, original, method in reversed(self._made):
             if vars(owner).get(name) is method:
                 setattr(owner, name, original)
+
+
+def method_of(owner: type, name: str) -> Callable[..., Any]:
+    method = getattr(owner, name, None)
+    if not callable(method):
+        raise GateError(
+            f"runbudget can't gate this version of {owner.__module__.partition('.')[0]}: it has no "
+            f"{owner.__name__}.{name}. Upgrade runbudget, or install an earlier version of that library."
+        )
+    return method  # type: ignore[no-any-return]

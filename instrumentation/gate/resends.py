@@ -64,7 +64,7 @@ async def _admit_again(link: Link, sending: Sending, billable: bool) -> None:
 
 def _stand_in(hold: ModelHold, billable: bool) -> ModelHold:
     request = copy(hold.request)
-    request.cap = hold.grant.cap if hold.grant else request.cap
+    request.cap = request.cap if hold.most_output is None else hold.most_output
     if not billable:  # It takes a model call, and nothing else.
         request.input_tokens = request.cap = request.fees = 0
         request.unbounded = None

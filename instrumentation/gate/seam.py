@@ -11,17 +11,19 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from instrumentation.gate import passage, resends
+from instrumentation.core.errors import BudgetExhausted, LedgerUnavailable
+from instrumentation.gate import passage, refusals, resends
 from instrumentation.gate.async_link import AsyncLink
 from instrumentation.gate.link import header
-from instrumentation.gate.patches import GateError, Patches
+from instrumentation.gate.patches import GateError, Patches, method_of
 from instrumentation.gate.sync_link import SyncLink, at_once
-from instrumentation.providers import Route, route
+from instrumentation.providers import route
 
 LIBRARIES = ("httpx2", "httpx")
+_REFUSALS = (BudgetExhausted, LedgerUnavailable)
 _PROBE = "runbudget-probe"
 
-_models: dict[object, tuple[Route, str, str]] = {}  # Addresses that are a model's, whoever posts to them.
+_models: dict[object, passage.Destination] = {}  # Addresses that are a model's, whoever posts to them.
 
 
 class Gate:
@@ -37,14 +39,20 @@ class Gate:
         return getattr(self.transport, name)
 
     def handle_request(self, request: Any) -> Any:
-        if (target := _target_of(request)) is None:
+        if (destination := _destination_of(request)) is None:
             return self.transport.handle_request(request)
-        return at_once(passage.conduct(SyncLink(self.library, self.transport), request, *target))
+        try:
+            return at_once(passage.conduct(SyncLink(self.library, self.transport), request, destination))
+        except _REFUSALS as error:
+            raise refusals.for_sdk(error, request) from None
 
     async def handle_async_request(self, request: Any) -> Any:
-        if (target := _target_of(request)) is None:
+        if (destination := _destination_of(request)) is None:
             return await self.transport.handle_async_request(request)
-        return await passage.conduct(AsyncLink(self.library, self.transport), request, *target)
+        try:
+            return await passage.conduct(AsyncLink(self.library, self.transport), request, destination)
+        except _REFUSALS as error:
+            raise refusals.for_sdk(error, request) from None
 
 
 def install(patches: Patches) -> None:
@@ -52,15 +60,20 @@ def install(patches: Patches) -> None:
         if importlib.util.find_spec(name):
             library = importlib.import_module(name)
             for client in (library.Client, library.AsyncClient):
-                patches.wrap(client, "_transport_for_url", partial(_gated, library))
+                _gate_transports(patches, library, client)
             patches.wrap(library.HTTPTransport, "handle_request", partial(_on_the_wire, library))
             patches.wrap(library.AsyncHTTPTransport, "handle_async_request", partial(_on_the_async_wire, library))
             _probe(library)
 
 
-def _gated(library: ModuleType, original: Callable[..., Any], client: Any, url: Any) -> Any:
-    transport = original(client, url)
-    return transport if type(transport) is Gate else Gate(library, transport)
+def _gate_transports(patches: Patches, library: ModuleType, client: type) -> None:
+    original = method_of(client, "_transport_for_url")
+
+    def gated(client: Any, url: Any) -> Any:
+        transport = original(client, url)
+        return Gate(library, transport) if patches.active and type(transport) is not Gate else transport
+
+    patches.replace(client, "_transport_for_url", gated)
 
 
 def _on_the_wire(library: ModuleType, original: Callable[..., Any], transport: Any, request: Any) -> Any:
@@ -79,8 +92,8 @@ def _on_the_async_wire(library: ModuleType, original: Callable[..., Any], transp
     return resends.send(AsyncLink(library, transport), sending, partial(original, transport, request))
 
 
-def _target_of(request: Any) -> tuple[Route, str, str] | None:
-    """Its route, host and path, if it may be billed."""
+def _destination_of(request: Any) -> passage.Destination | None:
+    """None for a request that can't be billed."""
     method, url = request.method, request.url
     address = url._uri_reference[2:5]  # Host, port and path.
     if method == "POST" and (known := _models.get(address)):

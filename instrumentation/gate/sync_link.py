@@ -3,7 +3,7 @@
 import contextvars
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
@@ -14,7 +14,7 @@ from instrumentation.core import holds, leftovers, runtime, waiting
 from instrumentation.core.admission import Admission
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.core.watch import Watch
-from instrumentation.gate.link import Link, header
+from instrumentation.gate.link import Link, is_plain
 from instrumentation.gate.tap import Tap
 
 T = TypeVar("T")
@@ -22,9 +22,8 @@ T = TypeVar("T")
 
 def at_once(work: Awaitable[T]) -> T:
     """Runs a coroutine that never suspends. This is how sync clients share the async clients' code."""
-    assert isinstance(work, Coroutine)
     try:
-        work.send(None)
+        work.send(None)  # type: ignore[attr-defined]
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
     raise AssertionError("a sync link suspended")
@@ -81,17 +80,20 @@ class SyncLink(Link):
 
 
 class _Flow:
-    """The caller reads a stream's chunks itself, until a thread reads ahead of it into a queue."""
+    """The caller reads a stream's chunks itself, until a thread reads ahead of it into a queue.
+
+    Only whoever has taken the one item out of `_free` may read the source or close the response. That is a lock which
+    nobody waits for, and a real one would add a third to the cost of a chunk.
+    """
 
     def __init__(self, response: Any, tap: Tap) -> None:
         self._response = response
         self._tap = tap
-        plain = not response.is_closed and not header(response, b"content-encoding")
-        self._source: Iterator[bytes] = iter(response.stream if plain else response.iter_bytes())
+        self._source: Iterator[bytes] = iter(response.stream if is_plain(response) else response.iter_bytes())
         self._ready: SimpleQueue[bytes | BaseException | None] = SimpleQueue()
-        self._reading = threading.Lock()
+        self._free = [None]
+        self._wanted = False  # Whoever frees the source must pass it on: to be read ahead, or closed.
         self._ahead = self._over = False
-        self._direct = True  # Neither of those.
         hold = tap.hold
         hold.detach()
         if hold.deadline()[1]:
@@ -101,25 +103,34 @@ class _Flow:
             holds.UNREAD[hold] = self.read_ahead
 
     def __iter__(self) -> Iterator[bytes]:
-        source, passes, reading = self._source, self._tap.passes, self._reading
-        while self._direct:
-            with reading:
-                if not self._direct:
-                    break
-                try:
-                    chunk = next(source, None)
-                    if not (chunk and passes(chunk)):
-                        chunk = self._take(chunk)
-                except BaseException as error:
-                    chunk = self._end(error)
+        source, free, passes = self._source, self._free, self._tap.passes
+        while not self._ahead:
+            try:
+                del free[0]  # Not `pop`: Ctrl-C can land after any call, and the item would be lost.
+            except IndexError:
+                break
+            try:
+                chunk = next(source)
+                if not passes(chunk):
+                    chunk = self._tap.feed(chunk)
+            except BaseException as error:
+                self._end(error)
+                break
+            free += (None,)
+            if self._wanted:
+                with suppress(RuntimeError):  # There is no thread to be had, so the caller goes on reading.
+                    self._pass_on()
             if chunk:
                 yield chunk
-        yield from self._queued()
+        while type(item := self._ready.get()) is bytes:
+            if item:
+                yield item
+        if isinstance(item, BaseException):
+            raise item
 
     def read_ahead(self) -> None:
-        if not self._ahead:
-            threading.Thread(target=self._pump, name="runbudget-stream", daemon=True).start()
-            self._ahead, self._direct = True, False  # Only now, or a failed start would leave the caller waiting.
+        self._wanted = True
+        self._pass_on()
 
     def close(self) -> None:
         if leftovers.collecting():
@@ -129,38 +140,41 @@ class _Flow:
         self._tap.close()
         return self._stop(None)
 
+    def _take_source(self) -> bool:
+        try:
+            del self._free[0]
+        except IndexError:
+            return False
+        return True
+
+    def _pass_on(self) -> None:
+        if self._over:
+            if self._take_source():
+                self._response.close()
+        elif self._free:
+            threading.Thread(target=self._pump, name="runbudget-stream", daemon=True).start()
+            self._ahead = True  # Only now, or a failed start would leave the caller waiting.
+
     def _pump(self) -> None:
-        self._ahead, self._direct = True, False
-        while True:
-            with self._reading:
-                if self._over:
-                    return self._response.close()  # type: ignore[no-any-return]
-                try:
-                    chunk = next(self._source, None)
-                    self._ready.put(chunk if chunk and self._tap.passes(chunk) else self._take(chunk))
-                except BaseException as error:
-                    self._end(error)
+        if not self._take_source():
+            return
+        source, tap = self._source, self._tap
+        try:
+            while not self._over:
+                chunk = next(source)
+                self._ready.put(chunk if tap.passes(chunk) else tap.feed(chunk))
+        except BaseException as error:
+            self._end(error)
+        else:
+            self._response.close()
 
-    def _take(self, chunk: bytes | None) -> bytes:
-        return self._end(None) if chunk is None else self._tap.feed(chunk)
-
-    def _end(self, error: BaseException | None) -> bytes:
+    def _end(self, error: BaseException) -> None:
         """The source has ended or broken. What is left for the caller goes in the queue."""
-        last = [] if self._over else self._tap.end() if error is None else self._tap.fail(error)
-        self._over, self._direct = True, False
+        last = [] if self._over else self._tap.end() if type(error) is StopIteration else self._tap.fail(error)
+        self._over = True
         for item in (*last, None):
             self._ready.put(item)
         self._response.close()
-        return b""
-
-    def _queued(self) -> Iterator[bytes]:
-        if not self._ahead:
-            self._response.close()  # It may have been stopped during a read, which then succeeded.
-        while type(item := self._ready.get()) is bytes:
-            if item:
-                yield item
-        if isinstance(item, BaseException):
-            raise item
 
     def _cut(self, watch: Watch) -> None:
         # Not on the timers' thread: settling may wait for the ledger.
@@ -171,13 +185,10 @@ class _Flow:
             self._stop(refusal)
 
     def _stop(self, error: BaseException | None) -> None:
-        was_over, self._over, self._direct = self._over, True, False
+        was_over, self._over, self._wanted = self._over, True, True
         self._ready.put(error)
-        if self._reading.acquire(blocking=False):
-            try:
-                self._response.close()
-            finally:
-                self._reading.release()
+        if self._take_source():
+            self._response.close()
         elif not was_over and self._response.extensions.get("http_version") == b"HTTP/1.1":
             # Another thread is blocked on the socket. Closing would not wake it; this does, and it then closes.
             with suppress(OSError, KeyError, AttributeError):

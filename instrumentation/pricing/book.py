@@ -19,7 +19,7 @@ class PriceBook:
 
     def __init__(self, overrides: Mapping[str, Any] | None = None, now: Callable[[], float] = time.time) -> None:
         self._overrides = read_overrides({} if overrides is None else overrides)
-        self._now = now
+        self.now = now
         self._cards: dict[object, tuple[Card | None, float]] = {}
         for model, entry in self._overrides.items():
             if isinstance(entry, str) and self.price(model) is None:
@@ -27,16 +27,20 @@ class PriceBook:
 
     def price(self, model: str, host: str | None = None) -> Card | None:
         """None if the model has no known price. It is never taken to be free."""
+        known = self._cards.get(model if host is None else (model, host))
+        return known[0] if known is not None and self.now() < known[1] else self.quote(model, host)[0]
+
+    def quote(self, model: str, host: str | None) -> tuple[Card | None, float]:
+        """The price, and the Unix time at which it next changes."""
+        if len(model) > _LONGEST_NAME:
+            return None, math.inf
         key = model if host is None else (model, host)
         known = self._cards.get(key)
-        if known is not None and self._now() < known[1]:
-            return known[0]
-        if len(model) > _LONGEST_NAME:
-            return None
-        if len(self._cards) >= _MOST_REMEMBERED:
-            self._cards.clear()
-        known = self._cards[key] = self._look_up(model.lower(), host)
-        return known[0]
+        if known is None or self.now() >= known[1]:
+            if len(self._cards) >= _MOST_REMEMBERED:
+                self._cards.clear()
+            known = self._cards[key] = self._look_up(model.lower(), host)
+        return known
 
     def _look_up(self, model: str, host: str | None) -> tuple[Card | None, float]:
         entry = self._overrides.get(model)
@@ -48,7 +52,7 @@ class PriceBook:
         found = matching.find_model(entry or model, host)
         if found is None and entry:
             found = matching.find_model(entry, None)
-        now = self._now()
+        now = self.now()
         card = compiler.compile_card(found, now) if found else None
         if card and entry:
             card = replace(card, configured=True)

@@ -51,6 +51,7 @@ class Card:
     own_rates: bool = False  # The user gave the figures, which stand for every tier and region.
     first_tier: int = field(init=False)
     charges_writes: bool = field(init=False)
+    charges_requests: bool = field(init=False)
     _plain: tuple[int, ...] = field(init=False)
     _dearest: tuple[int, int] = field(init=False)
     _derived: dict[object, "Card"] = field(init=False, default_factory=dict)
@@ -59,6 +60,7 @@ class Card:
         rates = self.bands[0]
         self.first_tier = min((start for start in self.bands if start), default=sys.maxsize)
         self.charges_writes = rates["cache_write_1h"] > rates["input"]
+        self.charges_requests = "requests" in self.fees
         self._plain = _plain(rates)
         self._dearest = max(self._plain[:3]), rates["output"]
 

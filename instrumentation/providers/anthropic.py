@@ -38,11 +38,11 @@ class Messages(FormatExchange):
 
     def inspect(self, document: Json) -> None:
         self.cap = Cap(document, ("max_tokens",), least=0)
-        self.has_count_endpoint = "/model/" not in self.path
+        self.has_count_endpoint = "/model/" not in self.target.path
         self.tier = document.get("speed")
         if geo := document.get("inference_geo"):
             self.regional = geo != "global"
-        self.least_cap = count((document.get("thinking") or _NONE).get("budget_tokens")) + 1
+        self.request.least_cap = count((document.get("thinking") or _NONE).get("budget_tokens")) + 1
         for tool in document.get("tools") or ():
             kind = tool.get("type") or "custom"
             if tool.get("defer_loading"):
@@ -80,9 +80,11 @@ class Messages(FormatExchange):
         if not self.has_count_endpoint:
             return None
         counted = {key: self.document[key] for key in _COUNTED_KEYS if key in self.document}
-        if self.route.model is None:
-            return f"{self.path}/count_tokens", encode(counted)
-        return f"{self.path.rpartition('/')[0]}/count-tokens:rawPredict", encode({**counted, "model": self.model})
+        if self.target.route.model is None:
+            return f"{self.target.path}/count_tokens", encode(counted)
+        return f"{self.target.path.rpartition('/')[0]}/count-tokens:rawPredict", encode(
+            {**counted, "model": self.target.model}
+        )
 
     def outcome(self, reply: Json) -> Reply:
         reason = reply.get("stop_reason")
@@ -102,7 +104,7 @@ class Messages(FormatExchange):
             # The top-level figures cover only the sampling steps of the model that gave the answer.
             answering = next((each.get("model") for each in iterations if each["type"] == "fallback_message"), None)
             bill.others = tuple(
-                self._bill(each, each.get("model") or self.model, usage)
+                self._bill(each, each.get("model") or self.target.model, usage)
                 for each in iterations
                 if each["type"] not in ("message", "fallback_message") or (answering and each.get("model") != answering)
             )

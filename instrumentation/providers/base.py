@@ -2,11 +2,12 @@
 
 import re
 from contextlib import suppress
-from typing import Any, ClassVar
+from copy import copy
+from typing import Any, ClassVar, Self
 
 from instrumentation.core.amounts import Usage
 from instrumentation.core.request import DEFAULT_OUTPUT_CAP, ModelRequest, Tokenizer
-from instrumentation.pricing import Card, PriceBook
+from instrumentation.pricing import Card
 from instrumentation.pricing.card import PREMIUM_TIERS
 from instrumentation.providers.bills import Bill, count, tier_name
 from instrumentation.providers.caps import Cap, room_in
@@ -19,11 +20,11 @@ from instrumentation.providers.documents import (
 )
 from instrumentation.providers.exchange import Reply, StreamReader
 from instrumentation.providers.inputs import Input, Layout
-from instrumentation.providers.memory import Endpoint, Memory, Stored
+from instrumentation.providers.memory import Stored
 from instrumentation.providers.rejections import Rejection
-from instrumentation.providers.routes import Route
 from instrumentation.providers.streams import BedrockReader, Reader, Summary, Verdict, events_of
 from instrumentation.providers.survey import SERVER_STATE, Survey
+from instrumentation.providers.target import Target
 
 _MOST_RETRIES = 5
 _SMALL_INPUT = 4_096  # A smaller bound is tightened only if the call doesn't simply fit.
@@ -36,11 +37,8 @@ class FormatExchange:
     window_holds_output: ClassVar[bool] = True
     notable = re.compile(rb'"error"')
 
-    # `inspect` changes those that differ.
+    # `inspect` changes those that differ, here and in `request`.
     cap: Cap | None = None  # None where nothing is generated.
-    choices = 1
-    least_cap = 1
-    cappable = True
     server_work: str | None = None  # Why the request's settings, as against its messages, leave it unbounded.
     extra_tokens = 0  # Input that the body only refers to.
     web_searches = 0
@@ -55,23 +53,60 @@ class FormatExchange:
     _input: Input | None = None  # None if the body could not be read.
     _retries = 0
 
-    def __init__(
-        self, prices: PriceBook, memory: Memory, route: Route, host: str, path: str, body: bytes, model: str
-    ) -> None:
-        self.prices = prices
-        self.memory = memory
-        self.route = route
-        self.path = path
+    def __init__(self, target: Target, body: bytes, document: Json, signed: bool) -> None:
+        """Raises one of `MALFORMED` if the body isn't of this format's shape."""
+        self.target = target
+        self.endpoint = endpoint = target.endpoint
         self.raw = body
-        self.model = model
-        self.card = card = prices.price(model, host)
-        key = host, route.label, model
-        endpoint = memory.endpoints.get(key)
-        if endpoint is None:
-            endpoint = Endpoint(*key, card.model if card else "")
-            memory.endpoints.put(key, endpoint)
-        self.endpoint = endpoint
-        self.stops_on_disconnect = endpoint.at_maker
+        self.document = document
+        self._signed = signed
+        self.request = request = ModelRequest(target.model, None, 0, 0)
+        request.streamed = target.route.streamed or bool(document.get("stream"))
+        self.inspect(document)
+        self._input = input = Input(endpoint, self.layout, body, document, self.survey)
+        if self.extra_tokens:
+            input.refer_to(self.extra_tokens)
+        server_work, countable = self.server_work, endpoint.family.vocabulary is not None
+        target.prefixes.expire()
+        large = input.bound > _SMALL_INPUT or input.unbounded
+        # A small input that can be counted here needs no provider's count.
+        if (large or not countable) and self.reusable and not server_work:
+            input.reusable = True
+            if large:
+                input.reuse_prefix(target.prefixes, self.survey)
+        request.input_tokens = input.bound
+        request.unbounded = server_work or input.unbounded
+        request.countable = countable or (self.has_count_endpoint and not signed)
+        if cap := self.cap:
+            request.cap = cap.own
+        if request.cap is None:
+            request.most_cap = self._most_cap()
+        elif request.least_cap > request.cap:
+            request.least_cap = request.cap
+        if signed or not endpoint.takes_cap:
+            request.cappable = False
+        if card := target.card:
+            request.price = self._dearest(card, input)
+            if server_work or card.charges_requests:
+                request.fees = card.fee(self.web_searches, self.file_searches)
+        if "background" in document:
+            request.background = bool(document["background"])
+
+    @classmethod
+    def unreadable(cls, target: Target, body: bytes) -> Self:
+        """The exchange for a body that isn't of this format's shape."""
+        self = cls.__new__(cls)
+        self.target, self.endpoint, self.raw, self.document, self._signed = target, target.endpoint, body, {}, True
+        self.has_count_endpoint = False
+        self.server_work = "a body that could not be read"
+        price = target.card and target.card.ceiling("auto", False, ("cache_write",))
+        self.request = request = ModelRequest(target.model, price, len(body), None)
+        request.cappable, request.unbounded, request.streamed = False, self.server_work, target.route.streamed
+        return self
+
+    @property
+    def stops_on_disconnect(self) -> bool:
+        return self.endpoint.at_maker and not self.request.background
 
     # What a format provides.
 
@@ -109,60 +144,15 @@ class FormatExchange:
 
     # The request.
 
-    def open(self, document: Json, signed: bool) -> None:
-        """Raises one of `MALFORMED` if the body isn't of this format's shape."""
-        endpoint = self.endpoint
-        self.document = document
-        self.streamed = self.route.streamed or bool(document.get("stream"))
-        self.inspect(document)
-        self._input = input = Input(endpoint, self.layout, self.raw, document, self.survey)
-        if self.extra_tokens:
-            input.refer_to(self.extra_tokens)
-        input.marked = marked = endpoint.marks_cache and b'"cache_control"' in self.raw
-        large = input.bound > _SMALL_INPUT or input.unbounded is not None
-        # A small input that can be counted here needs no provider's count.
-        input.reusable = (large or not endpoint.family.vocabulary) and self.reusable and not self.server_work
-        self.memory.prefixes.expire()
-        if large:
-            input.reuse_prefix(self.memory.prefixes, self.survey)
-        self._signed = signed
-        card = self.card
-        cap = self.cap.own if self.cap else 0
-        price = card and self._dearest(card, input.found.kinds, marked)
-        self.request = request = ModelRequest(self.model, price, input.bound, cap)
-        request.choices = self.choices
-        if (least := self.least_cap) > 1 or cap == 0:
-            request.least_cap = least = min(least, DEFAULT_OUTPUT_CAP if cap is None else cap)
-        if cap is None:
-            request.most_cap = self._most_cap(input.bound, least)
-        request.cappable = self.cappable and endpoint.takes_cap and not signed
-        request.streamed = self.streamed
-        request.countable = endpoint.family.vocabulary is not None or (self.has_count_endpoint and not signed)
-        request.unbounded = self.server_work or input.unbounded
-        if card and (self.server_work or "requests" in card.fees):
-            request.fees = card.fee(self.web_searches, self.file_searches)
-        if "background" in document:
-            request.background = bool(document["background"])
-
     def tighten(self) -> None:
         if input := self._input:
             with suppress(*MALFORMED):
-                input.reuse_prefix(self.memory.prefixes, self.survey)
+                input.reuse_prefix(self.target.prefixes, self.survey)
             self.request.input_tokens = min(self.request.input_tokens, input.bound)
-
-    def open_unreadable(self) -> None:
-        self.document = {}
-        self._input = None
-        self._signed = True
-        self.has_count_endpoint = False
-        self.server_work = "a body that could not be read"
-        price = self.card and self.card.ceiling("auto", False, ("cache_write",))
-        self.request = request = ModelRequest(self.model, price, len(self.raw), None)
-        request.cappable, request.unbounded, request.streamed = False, self.server_work, self.route.streamed
 
     def continue_from(self, response_id: Any, *, with_its_tools: bool = False) -> None:
         """The input begins with an earlier response's input and output."""
-        earlier = self.memory.stored.get((self.endpoint.host, response_id))
+        earlier = self.target.stored.get((self.endpoint.host, response_id))
         self.reusable = False
         if earlier is None:
             self.server_work = SERVER_STATE
@@ -176,36 +166,38 @@ class FormatExchange:
             return self.raw
         changes = {}
         if self.cap and cap is not None and cap != self.request.cap and self.request.cappable:
-            if (key := self.cap.missing) and not self.asks_for_usage and key not in self.document:
+            if (key := self.cap.missing) and not self.asks_for_usage:
                 return with_field_added(self.raw, key, cap)
             changes = self.cap.changes(cap)
         if self.asks_for_usage:
             changes["stream_options", "include_usage"] = True
         return with_fields(self.raw, self.document, changes) if changes else self.raw
 
-    def _dearest(self, card: Card, kinds: tuple[str, ...], marked: bool) -> Card:
-        if self.server_work:
-            kinds = ("input_audio", "input_image", "input_video")
+    def _dearest(self, card: Card, input: Input) -> Card:
+        endpoint = self.endpoint
+        kinds = ("input_audio", "input_image", "input_video") if self.server_work else input.kinds
         if card.charges_writes:
-            if self.is_stored and self.extra_tokens and self.endpoint.marks_cache:  # Earlier markers are out of sight.
+            if self.is_stored and self.extra_tokens and endpoint.marks_cache:  # Earlier markers are out of sight.
                 kinds += ("cache_write_1h",)
-            elif not self.endpoint.marks_cache:
+            elif not endpoint.marks_cache:
                 kinds += ("cache_write_1h",) if b'"12h"' in self.raw else ("cache_write",)
-            elif marked or self.server_work:
+            elif input.marked or self.server_work:
                 kinds += ("cache_write_1h",) if b'"1h"' in self.raw else ("cache_write",)
-        by_default = self.endpoint.may_be_premium
+        by_default = endpoint.may_be_premium
         tier = tier_name(self.tier) if self.tier is not None else "auto" if by_default else ""
         regional = self.regional
         if regional is None:
-            regional = by_default and self.endpoint.family.name == "claude-regional"
+            regional = by_default and endpoint.may_be_pinned
         return card.ceiling(tier, regional, kinds)
 
-    def _most_cap(self, input_bound: int, least: int) -> int | None:
-        most = self.endpoint.most_output
-        window = self.endpoint.window or (self.card.window if self.card and self.window_holds_output else None)
-        if window is None or (most and input_bound + most <= window):
+    def _most_cap(self) -> int | None:
+        request, card, most = self.request, self.target.card, self.endpoint.most_output
+        if request.least_cap > DEFAULT_OUTPUT_CAP:
+            request.least_cap = DEFAULT_OUTPUT_CAP
+        window = self.endpoint.window or (card.window if card and self.window_holds_output else None)
+        if window is None or (most and request.input_tokens + most <= window):
             return most
-        room = max(room_in(window, input_bound), least)
+        room = max(room_in(window, request.input_tokens), request.least_cap)
         return min(room, most or room)
 
     # Counting.
@@ -240,6 +232,7 @@ class FormatExchange:
         request = self.request
         if cap is None or self.cap is None or request.cap is not None or not request.cappable:
             return False
+        self.cap = copy(self.cap)
         return self.cap.adapt(rejection, cap, request, self.endpoint)
 
     # The reply.
@@ -247,7 +240,9 @@ class FormatExchange:
     def read_reply(self, content: bytes) -> Reply:
         document = parse(content)
         if document is not None:
-            return self.read_document(document, len(content))
+            reply = self.read_document(document, len(content))
+            reply.document = document
+            return reply
         reader = Reader(self, passive=True)
         reader.feed(content)
         reader.finish()
@@ -314,15 +309,8 @@ class FormatExchange:
         return True
 
     def _cost(self, bill: Bill, *, is_main: bool = True) -> int:
-        card = self.card_for(bill.model, is_main)
+        card = self.target.card_for(bill.model, is_main=is_main)
         return bill.cost(card) if card else 0
-
-    def card_for(self, model: Any, is_main: bool = True) -> Card | None:
-        """The price of a model that a reply names."""
-        card = self.card
-        if model != self.model and type(model) is str and not (is_main and card and card.configured):
-            return self.prices.price(model, self.endpoint.host) or card
-        return card
 
     def learn(self, reply: Json, input_tokens: int, output_tokens: int, *, premium: bool, alone: bool = True) -> None:
         """Keeps what a believable bill shows for later calls. `alone`: it covers no work on other models."""
@@ -333,10 +321,10 @@ class FormatExchange:
             endpoint.most_output = self.request.most_cap
         if self._input and alone:
             if self._input.reusable:
-                self._input.remember(self.memory.prefixes, input_tokens, output_tokens)
+                self._input.remember(self.target.prefixes, input_tokens, output_tokens)
             if (input_tokens > self._input.bound or endpoint.hidden_tokens) and not self.request.unbounded:
                 self._input.learn_hidden_prompt(input_tokens)
         if self.is_stored and type(id := reply.get("id")) is str:
             work = None if self.server_work == SERVER_STATE else self.server_work  # That state has now been counted.
             stored = Stored(input_tokens + output_tokens, work, self.web_searches)
-            self.memory.stored.put((endpoint.host, id[:256]), stored)
+            self.target.stored.put((endpoint.host, id[:256]), stored)

@@ -47,7 +47,7 @@ class Bill:
         if self.tier or self.regional:
             card = card.under(self.tier, self.regional)
         cost = card.cost(*usage)
-        if self.web_searches or self.file_searches or "requests" in card.fees:
+        if self.web_searches or self.file_searches or card.charges_requests:
             cost += card.fee(self.web_searches, self.file_searches)
         if self.parts:
             left = usage._asdict()

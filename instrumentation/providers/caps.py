@@ -14,7 +14,6 @@ _LOWEST_GUESS = 256
 class Cap:
     own: int | None = None  # The caller's. With several, the largest counts: servers differ on which one wins.
     is_guess = False  # A guess at the server's maximum is remembered only once the server has taken it.
-
     missing: str | None = None  # The top-level key to add, where the request has no cap at all.
 
     def __init__(self, document: Json, *fields: Field, default: Field | None = None, least: int = 1) -> None:
@@ -27,15 +26,20 @@ class Cap:
                 self._given[field] = int(value) if int(value) >= least else None
         if not self._given:
             self._given[field := default or fields[0]] = None
-            self.missing = field[0] if len(field) == 1 and document else None
+            self.missing = field[0] if len(field) == 1 and document and field[0] not in document else None
         elif None not in self._given.values():
             self.own = max(cap or 0 for cap in self._given.values())
+
+    @classmethod
+    def absent(cls, name: str) -> "Cap":
+        """For any chat request that has neither name for a cap."""
+        return cls({"messages": []}, (name,), default=(name,))
 
     def changes(self, cap: int) -> dict[Field, int]:
         return {field: cap for field, own in self._given.items() if own is None or cap < own}
 
     def adapt(self, rejection: Rejection, sent: int, request: ModelRequest, endpoint: Endpoint) -> bool:
-        """Whether another try is worth it."""
+        """Whether another try is worth it. This changes it, so one that requests share must be copied first."""
         name = next(iter(self._given))[-1]
         if rejection.is_unknown_field(name):
             if self._has_other_name:

@@ -25,6 +25,7 @@ _PLAIN_USAGE = {
     "prompt_tokens_details",
     "completion_tokens_details",
 }
+_NO_CAP = {name: Cap.absent(name) for name in ("max_completion_tokens", "max_tokens")}
 _NONE: Json = {}
 
 
@@ -39,8 +40,12 @@ class Chat(FormatExchange):
         return type(document.get("messages")) is list  # A server with one model needs no name for it.
 
     def inspect(self, document: Json) -> None:
-        self.cap = Cap(document, ("max_completion_tokens",), ("max_tokens",), default=(self.endpoint.chat_cap_field,))
-        if self.streamed or "service_tier" in document:
+        name = self.endpoint.chat_cap_field
+        if "max_tokens" in document or "max_completion_tokens" in document:
+            self.cap = Cap(document, ("max_completion_tokens",), ("max_tokens",), default=(name,))
+        else:
+            self.cap = _NO_CAP[name]
+        if self.request.streamed or "service_tier" in document:
             self.read_shared_settings(document)
         if self.endpoint.searches:
             self.server_work, self.web_searches = HOSTED_TOOL, 1
@@ -55,12 +60,12 @@ class Chat(FormatExchange):
     def read_shared_settings(self, document: Json) -> None:
         if (tier := document.get("service_tier")) != "auto":
             self.tier = tier
-        if self.streamed:
+        if self.request.streamed:
             self._hides_usage = not (document.get("stream_options") or _NONE).get("include_usage")
             self.asks_for_usage = self._hides_usage and self.endpoint.takes_stream_options
 
     def _read_rare_settings(self, document: Json) -> None:
-        self.choices = count(document.get("n")) or 1
+        self.request.choices = count(document.get("n")) or 1
         if document.get("web_search_options") is not None or document.get("search_parameters"):
             self.server_work, self.web_searches = HOSTED_TOOL, self.web_searches or 1
         if document.get("plugins") or document.get("data_sources") or document.get("enable_search"):
@@ -69,11 +74,13 @@ class Chat(FormatExchange):
             self.server_work = FALLBACKS
         for key, budget in (("thinking", "budget_tokens"), ("reasoning", "max_tokens")):
             if type(settings := document.get(key)) is dict and type(settings.get(budget)) is int:
-                self.least_cap = max(self.least_cap, settings[budget] + 1)
+                self.request.least_cap = max(self.request.least_cap, settings[budget] + 1)
 
     def survey(self, items: list[Any], found: Survey) -> None:
         for message in items:
             content = message.get("content")
+            if type(content) is str and len(message) == 2:
+                continue
             if type(content) is list:
                 for part in content:
                     if type(part) is dict and part.get("type") != "text":
@@ -89,21 +96,21 @@ class Chat(FormatExchange):
         """Most replies are one finished choice at the standard rates. A test holds this to the general reading."""
         try:
             usage, (choice,) = document["usage"], document["choices"]
-            prompt, output = usage["prompt_tokens"], usage["completion_tokens"]
+            prompt, output, total = usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]
+            cached = 0 if len(usage) == 3 else _cached_tokens(usage)
             if (
-                type(prompt) is type(output) is type(usage["total_tokens"]) is int
-                and 0 < output < usage["total_tokens"] == prompt + output <= MOST_TOKENS
+                type(prompt) is type(output) is type(total) is type(cached) is int
+                and 0 < output < total == prompt + output <= MOST_TOKENS
+                and 0 <= cached <= prompt
                 and choice["finish_reason"] in ("stop", "tool_calls")
-                and usage.keys() <= _PLAIN_USAGE
-                and not any(usage.get("prompt_tokens_details", _NONE).values())
-                and not any(usage.get("completion_tokens_details", _NONE).values())
                 and document.get("service_tier", "default") == "default"
                 and not (self.tier or self.server_work or "error" in document)
-                and (card := self.card_for(document["model"]))
-                and "requests" not in card.fees
+                and (card := self.target.card_for(document["model"]))
+                and not card.charges_requests
             ):
                 self.learn(document, prompt, output, premium=False)
-                return Reply(Usage(prompt, 0, 0, output), card.cost(prompt, 0, 0, output), True, False, size)
+                tokens = prompt - cached, cached, 0, output
+                return Reply(tuple.__new__(Usage, tokens), card.cost(*tokens), True, False, size)
         except MALFORMED:
             pass
         return super().read_document(document, size)
@@ -157,7 +164,7 @@ class Chat(FormatExchange):
             }
         if self.web_searches:
             searches = (usage.get("server_tool_use_details") or _NONE).get("web_search_requests")
-            bill.web_searches = count(searches) if searches is not None else int("search" in self.model)
+            bill.web_searches = count(searches) if searches is not None else int("search" in self.target.model)
         if "cost" in usage:
             bill.at_least = stated_cost(self.endpoint.host, usage)
         return bill
@@ -175,7 +182,7 @@ class Chat(FormatExchange):
             finished[choice.get("index")] = {"finish_reason": choice["finish_reason"]}
             usage = usage or choice.get("usage")  # Moonshot
         # Some servers ignore `n`; their usage event still shows that they have finished.
-        is_over = len(finished) >= self.choices or bool(finished and usage and not choices)
+        is_over = len(finished) >= self.request.choices or bool(finished and usage and not choices)
         if is_over:
             document["choices"] = list(finished.values())
         if usage:
@@ -192,6 +199,14 @@ def stated_cost(host: str, usage: Json) -> int:
     cost = usage.get("cost")
     is_dollars = host.endswith("openrouter.ai") and type(cost) in (int, float) and 0 < usage["cost"] < 10_000
     return picodollars(Decimal(str(cost))) if is_dollars else 0
+
+
+def _cached_tokens(usage: Json) -> Any:
+    """None if the usage has any other detail that may bear on the price."""
+    details = {**usage.get("prompt_tokens_details", _NONE)}
+    cached = details.pop("cached_tokens", 0)
+    others = any(details.values()) or any(usage.get("completion_tokens_details", _NONE).values())
+    return cached if usage.keys() <= _PLAIN_USAGE and not others else None
 
 
 def _has_media(details: Json) -> bool:

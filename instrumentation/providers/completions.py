@@ -27,7 +27,7 @@ class Completions(Chat):
         self.read_shared_settings(document)
         prompt = document.get("prompt")
         prompts = len(prompt) if type(prompt) is list and prompt and type(prompt[0]) is not int else 1
-        self.choices = prompts * max(count(document.get("n")), count(document.get("best_of")), 1)
+        self.request.choices = prompts * max(count(document.get("n")), count(document.get("best_of")), 1)
 
     def survey(self, items: list[Any], found: Survey) -> None:
         """A prompt is text or token ids."""

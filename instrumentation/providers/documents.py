@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Any
 
 from jiter import from_json
@@ -18,13 +19,14 @@ _ESCAPES = re.compile(rb"\\(?:\\|u....(?:\\u....)*+)")  # With escaped backslash
 _ESCAPED_LETTER = re.compile(rb"\\u00[4-7]")  # It could hide a key.
 _ASCII = bytes(range(128))
 _LABELS = frozenset({"type", "role", "id", "finish_reason", "finishReason", "status", "logprobs", "obfuscation"})
+_LARGE_BODY = 32_768
 _SLICE = 1024  # Normalising takes quadratic time on a long run of combining marks.
 
 
 def parse(content: bytes) -> Any:
     """None if it isn't JSON."""
     try:
-        return from_json(content, cache_mode="keys")
+        return from_json(content, cache_mode=False)
     except ValueError:
         return None
 
@@ -89,7 +91,12 @@ def generated_size(value: Any) -> int:
 
 def with_field_added(body: bytes, key: str, value: int) -> bytes:
     """For an object that has fields, and not this one."""
-    return _appended(body, b',"%b":%d' % (key.encode(), value))
+    return _with_ending(body, _ending(key, value))
+
+
+@lru_cache(maxsize=64)
+def _ending(key: str, value: int) -> bytes:
+    return b',"%b":%d}' % (key.encode(), value)
 
 
 def with_fields(body: bytes, document: Json, changes: dict[tuple[str, ...], int]) -> bytes:
@@ -109,7 +116,7 @@ def _splice(body: bytes, document: Json, path: tuple[str, ...], value: bytes) ->
     if outer not in document:
         if len(path) > 1:
             field = b'"%b":{%b}' % (outer.encode(), field)
-        return _appended(body, b"," + field if document else field)
+        return _with_ending(body, b",%b}" % field if document else field + b"}")
     holder = document[outer] if len(path) > 1 else document
     if type(holder) is not dict:
         return None
@@ -120,9 +127,11 @@ def _splice(body: bytes, document: Json, path: tuple[str, ...], value: bytes) ->
     return brace and b"".join((body[: brace.end()], field, b"," if holder else b"", body[brace.end() :]))
 
 
-def _appended(body: bytes, text: bytes) -> bytes:
-    """Puts it before the closing brace, copying the body once."""
-    return b"".join((memoryview(body)[: body.rindex(b"}")], text, b"}"))
+def _with_ending(body: bytes, ending: bytes) -> bytes:
+    """Puts it in place of the closing brace. A large body is copied only once."""
+    if len(body) < _LARGE_BODY:
+        return body.rstrip()[:-1] + ending
+    return b"".join((memoryview(body)[: body.rindex(b"}")], ending))
 
 
 def _after_only(body: bytes, key: str, pattern: re.Pattern[bytes]) -> re.Match[bytes] | None:

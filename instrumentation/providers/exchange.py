@@ -18,6 +18,7 @@ class Reply:
     output_bytes: int = 0  # An upper bound on the UTF-8 size of what was generated and shown.
     input_seen: int = 0  # Input tokens that an unfinished stream has already reported.
     background_id: str | None = None  # Set while the response is queued or running on the server.
+    document: Any = None  # An unstreamed reply, parsed. Reading it has not changed it.
 
 
 class StreamReader(Protocol):
@@ -59,7 +60,10 @@ class Exchange(Protocol):
     """One request to a model, and its reply."""
 
     request: ModelRequest
-    stops_on_disconnect: bool  # The host is known to stop generating when a stream's connection closes.
+
+    @property
+    def stops_on_disconnect(self) -> bool:
+        """The host is known to stop generating when a stream's connection closes."""
 
     def body(self, cap: int | None) -> bytes:
         """The body to send, with this output cap (None: leave it alone) and asking for a stream's usage."""

@@ -1,10 +1,11 @@
 """What each family of models adds to a request's own text."""
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 
-class Family(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Family:
     name: str
     framing: int  # The most tokens that its chat template adds, beyond what the JSON's own punctuation covers.
     tool_prompt: int  # The same, for the hidden instructions that come with tools or an output schema.
@@ -37,7 +38,7 @@ _FAMILIES = (
     (r"claude", Family("claude-regional", 64, 1000, 5000)),  # From 4.6, a workspace can pin inference to a region.
     (r"gemini-(?:1\.|2\.0)", Family("gemini", 32, 160, 4400, most_output=8192)),
     (r"gemini|^text-(?:multilingual-)?embedding-00", Family("gemini", 32, 160, 4400)),
-    (r"grok", _OTHER._replace(framing=768)),
+    (r"grok", replace(_OTHER, framing=768)),
 )
 
 

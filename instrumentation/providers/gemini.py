@@ -32,9 +32,9 @@ class Gemini(FormatExchange):
         key = "generation_config" if "generation_config" in document else "generationConfig"
         config = document.get(key) or _NONE
         self.cap = Cap(document, (key, "max_output_tokens" if "max_output_tokens" in config else "maxOutputTokens"))
-        self.choices = count(either(config, "candidateCount", "candidate_count")) or 1
+        self.request.choices = count(either(config, "candidateCount", "candidate_count")) or 1
         if thinking := either(config, "thinkingConfig", "thinking_config"):
-            self.least_cap = max(either(thinking, "thinkingBudget", "thinking_budget") or 0, 0) + 1
+            self.request.least_cap = max(either(thinking, "thinkingBudget", "thinking_budget") or 0, 0) + 1
         self.tier = either(document, "serviceTier", "service_tier")
         if either(document, "cachedContent", "cached_content") or document.get("continuationToken"):
             self.server_work = SERVER_STATE
@@ -44,7 +44,7 @@ class Gemini(FormatExchange):
                 if kind not in _OWN_TOOLS and settings is not None:
                     self.server_work = HOSTED_TOOL
                     if kind.lower().replace("_", "").startswith(("googlesearch", "enterprisewebsearch")):
-                        self.web_searches = billed_searches(self.model, ASSUMED_SEARCHES)
+                        self.web_searches = billed_searches(self.target.model, ASSUMED_SEARCHES)
 
     def survey(self, items: list[Any], found: Survey) -> None:
         system = either(self.document, "systemInstruction", "system_instruction")
@@ -55,11 +55,11 @@ class Gemini(FormatExchange):
     def count_request(self) -> tuple[str, bytes] | None:
         if not self.has_count_endpoint:
             return None
-        path = f"{self.path.rpartition(':')[0]}:countTokens"
+        path = f"{self.target.path.rpartition(':')[0]}:countTokens"
         if "/publishers/" in path or "/endpoints/" in path:
             return path, encode({key: self.document[key] for key in _COUNTED_ON_VERTEX if key in self.document})
         # Only this form counts the system instruction and the tools.
-        return path, encode({"generateContentRequest": {**self.document, "model": f"models/{self.model}"}})
+        return path, encode({"generateContentRequest": {**self.document, "model": f"models/{self.target.model}"}})
 
     def read_document(self, document: Any, size: int) -> Reply:
         if type(document) is not list:
@@ -95,7 +95,7 @@ class Gemini(FormatExchange):
             usage.get("promptTokensDetails"), usage.get("cacheTokensDetails"), usage.get("candidatesTokensDetails")
         )
         if self.server_work:
-            bill.web_searches = billed_searches(self.model, reply.get("searches") or _searches(reply))
+            bill.web_searches = billed_searches(self.target.model, reply.get("searches") or _searches(reply))
         return bill
 
     def fold(self, summary: Summary, event: Json) -> Verdict:
@@ -112,7 +112,7 @@ class Gemini(FormatExchange):
             finished[candidate.get("index", 0)] = {"finishReason": candidate["finishReason"]}
         if finishing and not _has_counts(event):
             document.pop("usageMetadata", None)  # An ordinary event may have had a later one.
-        if len(finished) >= self.choices:
+        if len(finished) >= self.request.choices:
             document["candidates"] = list(finished.values())
         summary.done = bool(event.get("error"))
         # Nothing marks the last event, and some models put a finish reason on several.

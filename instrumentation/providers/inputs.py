@@ -1,8 +1,8 @@
 """How many tokens a request's input can be: first a cheap bound, and on demand a count."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from instrumentation.core.request import Tokenizer
 from instrumentation.providers.documents import Json, body_size, to_text, value_size
@@ -21,7 +21,8 @@ _NOT_INPUT = frozenset(
 Surveyor = Callable[[list[Any], Survey], None]
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Layout:
     """Where a wire format keeps its input."""
 
     conversation: str
@@ -29,7 +30,9 @@ class Layout(NamedTuple):
     texts: tuple[str, ...] = ()
 
 
-class Input:
+class Input(Survey):
+    """A survey of the whole request, and the bound that follows from it."""
+
     reusable = False  # The provider's count of it will hold for a request that extends it.
     marked = False  # It has cache markers.
     _conversation: tuple[list[Any], Json] | None = None
@@ -37,27 +40,34 @@ class Input:
     _carried = 0  # The prefix's tokens, and those of new media and replayed reasoning.
 
     def __init__(self, endpoint: Endpoint, layout: Layout, body: bytes, document: Json, survey: Surveyor) -> None:
+        self.family = family = endpoint.family
         self._endpoint = endpoint
         self._layout = layout
         self._document = document
-        self._size = len(body)
+        self._size = size = len(body)
         self._hidden = endpoint.hidden_tokens
-        family = endpoint.family
         items = document.get(layout.conversation)
-        self._items = items if type(items) is list else [] if items is None else [items]
-        self.found = found = Survey(family)
-        survey(self._items, found)
-        self.unbounded = found.unbounded or (SERVER_STATE if found.stored_reasoning else None)
-        self._allowance = family.framing + self._hidden
-        if any(map(document.get, layout.schemas)):
-            self._allowance += family.tool_prompt
-        # OpenAI's tokenizers don't normalise, which spares a pass over the body.
-        size = len(body) if family.vocabulary else body_size(body)
-        self.bound = size - (found.payload_size() if found.payloads else 0) + found.tokens + self._allowance
+        self._items = items = items if type(items) is list else [] if items is None else [items]
+        survey(items, self)
+        if self.stored_reasoning and not self.unbounded:
+            self.unbounded = SERVER_STATE
+        if endpoint.marks_cache:
+            self.marked = b'"cache_control"' in body
+        allowance = family.framing + self._hidden
+        for key in layout.schemas:
+            if document.get(key):
+                allowance += family.tool_prompt
+                break
+        self._allowance = allowance
+        if not family.vocabulary:  # OpenAI's tokenizers don't normalise, which spares a pass over the body.
+            size = body_size(body)
+        if self.payloads:
+            size -= self.payload_size()
+        self.bound = size + self.tokens + allowance
 
     def refer_to(self, tokens: int) -> None:
         """Adds input of a known size that isn't in the body."""
-        self.found.tokens += tokens
+        self.tokens += tokens
         self.bound += tokens
 
     def reuse_prefix(self, prefixes: Prefixes, survey: Surveyor) -> None:
@@ -68,7 +78,7 @@ class Input:
         self._prefix = prefix = prefixes.find(self._endpoint, *self._conversation)
         if prefix is None:
             return
-        family = self._endpoint.family
+        family = self.family
         self._carried = prefix.input_tokens + family.framing
         new, size = Survey(family), 0
         if added := self._items[len(prefix.items) :]:
@@ -81,39 +91,38 @@ class Input:
 
     def measure(self, tokenizer: Tokenizer) -> int:
         allowance = self._allowance if getattr(tokenizer, "exact", False) else 0
-        return self._count_all(tokenizer) + self.found.tokens + allowance
+        return self._count_all(tokenizer) + self.tokens + allowance
 
     def count_locally(self) -> int | None:
-        vocabulary = self._endpoint.family.vocabulary
+        vocabulary = self.family.vocabulary
         if vocabulary is None:
             return None
         tokenizer = LocalTokenizer(vocabulary) if self._endpoint.at_openai else _WaryTokenizer(vocabulary)
         if self._prefix is None:
-            tokens, known = self._count_all(tokenizer), self.found.tokens + self._allowance
+            tokens, known = self._count_all(tokenizer), self.tokens + self._allowance
         else:
             tokens, known = self._count(tokenizer, self._items[len(self._prefix.items) :], []), self._carried
         return min(self.bound, tokens + tokens // 100 + known)
 
     def allow_for_estimate(self, tokens: int) -> int:
         """Makes a bound of a count endpoint's figure, which Anthropic calls an estimate."""
-        return tokens + tokens // 100 + self._endpoint.family.framing // 2 + self._hidden
+        return tokens + tokens // 100 + self.family.framing // 2 + self._hidden
 
     def learn_hidden_prompt(self, reported: int) -> None:
         """A server that adds more text than its family's allowance will do so next time too."""
         endpoint = self._endpoint
         if reported > self.bound:
-            hidden = self._hidden + reported - self.bound + endpoint.family.framing
+            hidden = self._hidden + reported - self.bound + self.family.framing
             endpoint.hidden_tokens = min(max(hidden, endpoint.hidden_tokens), _MOST_HIDDEN_TOKENS)
         elif reported < endpoint.hidden_tokens:
             endpoint.hidden_tokens = reported
 
     def remember(self, prefixes: Prefixes, input_tokens: int, output_tokens: int) -> None:
-        self._prefix = None  # Or each would keep the one before it alive.
         if self._size >= _SMALLEST_PREFIX and self._items:
-            prefixes.add(partial(self._as_prefix, input_tokens, output_tokens), self._size)
-
-    def _as_prefix(self, input_tokens: int, output_tokens: int) -> Prefix:
-        return Prefix(self._endpoint, *(self._conversation or self._split()), input_tokens, output_tokens)
+            items, settings = self._conversation or self._split()
+            if earlier := self._prefix:  # Share its text, or each turn of a conversation would keep a copy of it all.
+                items, settings = earlier.items + items[len(earlier.items) :], earlier.settings
+            prefixes.add(Prefix(self._endpoint, items, settings, input_tokens, output_tokens), self._size)
 
     def _split(self) -> tuple[list[Any], Json]:
         """Its messages, and the rest of what the model reads."""
@@ -127,7 +136,7 @@ class Input:
         return self._count(tokenizer, self._items, [*map(get, self._layout.texts), *schemas])
 
     def _count(self, tokenizer: Tokenizer, items: list[Any], more: list[Any]) -> int:
-        texts = _texts([items, more], set(map(id, self.found.payloads or ())))
+        texts = _texts([items, more], set(map(id, self.payloads or ())))
         return sum(map(tokenizer.count_tokens, texts)) + _ITEM_FRAMING * len(items)
 
 

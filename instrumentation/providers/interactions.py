@@ -38,10 +38,10 @@ class Interactions(FormatExchange):
             if tool.get("type") != "function":
                 self.server_work = HOSTED_TOOL
                 if tool.get("type") == "google_search":
-                    self.web_searches = billed_searches(self.model, ASSUMED_SEARCHES)
+                    self.web_searches = billed_searches(self.target.model, ASSUMED_SEARCHES)
         if document.get("agent") or document.get("environment"):
             self.server_work = "a hosted agent"
-            self.cappable = not document.get("agent")
+            self.request.cappable = not document.get("agent")
 
     def survey(self, items: list[Any], found: Survey) -> None:
         for item in items:
@@ -77,7 +77,7 @@ class Interactions(FormatExchange):
         bill.parts = modality_parts(*(usage.get(f"{key}_tokens_by_modality") for key in ("input", "cached", "output")))
         uses = usage.get("grounding_tool_count") or ()
         queries = sum(count(each.get("count")) for each in uses if each.get("type") == "google_search")
-        bill.web_searches = billed_searches(self.model, queries)
+        bill.web_searches = billed_searches(self.target.model, queries)
         return bill
 
     def fold(self, summary: Summary, event: Json) -> Verdict:

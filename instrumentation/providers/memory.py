@@ -1,9 +1,7 @@
 """What is remembered between calls. Each store is bounded and needs no lock: a race can only forget something."""
 
 import re
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -61,7 +59,8 @@ class Endpoint:
         self.window: int | None = None
         self.hidden_tokens = 0  # How far the reported input has been above our bound.
         # An account's settings can put a request that names no tier or region on dearer rates.
-        self.may_be_premium = self.family.name in ("openai", "claude-regional")
+        self.may_be_pinned = self.family.name == "claude-regional"
+        self.may_be_premium = self.may_be_pinned or self.family.name == "openai"
         self._was_premium = False
 
     def saw_default_rates(self, premium: bool) -> None:
@@ -69,7 +68,8 @@ class Endpoint:
         self.may_be_premium = self._was_premium or (self.at_maker and self.may_be_premium)
 
 
-class Prefix(NamedTuple):
+@dataclass(slots=True)
+class Prefix:
     """A conversation that the provider has counted."""
 
     endpoint: Endpoint
@@ -84,16 +84,8 @@ class _Shelf:
 
     def __init__(self) -> None:
         self.by_length: dict[int, dict[object, list[Prefix]]] = {}  # And then by a glance at the last item.
-        self.unfiled: deque[Callable[[], Prefix]] = deque()  # Most small conversations are never looked for.
         self.count = self.size = 0
         self.expires = monotonic() + _PREFIX_SECONDS
-
-    def file(self) -> None:
-        with suppress(IndexError):  # Another thread took the last.
-            while self.unfiled:
-                prefix = self.unfiled.popleft()()
-                alike = self.by_length.setdefault(len(prefix.items), {}).setdefault(_glance(prefix.items[-1]), [])
-                alike.append(prefix)
 
 
 class Prefixes:
@@ -104,8 +96,6 @@ class Prefixes:
 
     def find(self, endpoint: Endpoint, items: list[Any], settings: Json) -> Prefix | None:
         for shelf in self._shelves:
-            if shelf.unfiled:
-                shelf.file()
             for length in sorted(shelf.by_length, reverse=True):
                 if length <= len(items) and (prefixes := shelf.by_length[length].get(_glance(items[length - 1]))):
                     start = items[:length]
@@ -114,7 +104,7 @@ class Prefixes:
                             return prefix
         return None
 
-    def add(self, prefix: Callable[[], Prefix], size: int) -> None:
+    def add(self, prefix: Prefix, size: int) -> None:
         if size > _SHELF_BYTES:
             return
         shelves = self._shelves
@@ -128,7 +118,7 @@ class Prefixes:
             self._shelves = (shelf := _Shelf(), *shelves[:1])
         shelf.count += 1
         shelf.size += size
-        shelf.unfiled.append(prefix)
+        shelf.by_length.setdefault(len(prefix.items), {}).setdefault(_glance(prefix.items[-1]), []).append(prefix)
 
     def expire(self) -> None:
         shelves = self._shelves
@@ -158,6 +148,12 @@ class Stored(NamedTuple):
 
 class Memory:
     def __init__(self) -> None:
-        self.endpoints: Recent[tuple[str, str, str], Endpoint] = Recent(512)
+        self._endpoints: Recent[tuple[str, str, str], Endpoint] = Recent(512)
         self.prefixes = Prefixes()
         self.stored: Recent[tuple[str, str], Stored] = Recent(4096)  # By host and response id.
+
+    def endpoint(self, host: str, format: str, model: str, priced_as: str) -> Endpoint:
+        key = host, format, model
+        if (endpoint := self._endpoints.get(key)) is None:
+            self._endpoints.put(key, endpoint := Endpoint(*key, priced_as))
+        return endpoint

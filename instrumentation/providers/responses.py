@@ -21,6 +21,7 @@ _COUNTED_KEYS = (
     *("model", "input", "instructions", "tools", "tool_choice", "text", "reasoning", "conversation"),
     *("previous_response_id", "truncation", "parallel_tool_calls"),
 )
+_LEAST_CAP = 16
 _NONE: Json = {}
 
 
@@ -29,7 +30,6 @@ class Responses(FormatExchange):
     notable = re.compile(
         rb'"(?:response(?:\.(?:output_text\.done|function_call_arguments\.done|output_item\.added))?|error)"'
     )
-    least_cap = 16
     is_stored = True
 
     _image_model = "gpt-image-1"
@@ -40,11 +40,10 @@ class Responses(FormatExchange):
 
     def inspect(self, document: Json) -> None:
         self.cap = Cap(document, ("max_output_tokens",))
+        self.request.least_cap = _LEAST_CAP
         self.has_count_endpoint = self.endpoint.host == "api.openai.com"
         if (tier := document.get("service_tier")) != "auto":
             self.tier = tier
-        if document.get("background"):
-            self.stops_on_disconnect = False
         if previous := document.get("previous_response_id"):
             self.continue_from(previous)
         if document.get("conversation") or document.get("prompt"):
@@ -93,14 +92,14 @@ class Responses(FormatExchange):
                 found.unbounded = SERVER_STATE
 
     def count_locally(self) -> int | None:
-        only_the_server_knows = (self._input and self._input.found.kinds) or self.request.unbounded == SERVER_STATE
+        only_the_server_knows = (self._input and self._input.kinds) or self.request.unbounded == SERVER_STATE
         return None if only_the_server_knows and self.has_count_endpoint else super().count_locally()
 
     def count_request(self) -> tuple[str, bytes] | None:
         if not self.has_count_endpoint:
             return None
         counted = {key: self.document[key] for key in _COUNTED_KEYS if key in self.document}
-        return f"{self.path.removesuffix('/compact')}/input_tokens", encode(counted)
+        return f"{self.target.path.removesuffix('/compact')}/input_tokens", encode(counted)
 
     def outcome(self, reply: Json) -> Reply:
         status = reply.get("status")
@@ -180,10 +179,11 @@ class Responses(FormatExchange):
 class Compact(Responses):
     """Summarises a conversation. It takes no output cap."""
 
-    cappable = is_stored = False
+    is_stored = False
 
     def inspect(self, document: Json) -> None:
         super().inspect(document)
+        self.request.cappable = False
         self.server_work = COMPACTION
 
 

@@ -1,12 +1,14 @@
 """Tells model traffic from all other HTTP, without looking at a body."""
 
 import re
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 from urllib.parse import unquote
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Route:
     kind: Literal["model", "unmetered", "background"]
     label: str  # A fixed name, safe to log.
     sure: bool = True  # False where an unrelated API may have the same path, so that the body decides.

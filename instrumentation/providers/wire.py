@@ -15,6 +15,7 @@ from instrumentation.providers.interactions import Interactions
 from instrumentation.providers.memory import Memory
 from instrumentation.providers.responses import Compact, Responses
 from instrumentation.providers.routes import Route
+from instrumentation.providers.target import LONGEST_NAME, Target, model_name
 
 _FORMATS: dict[str, type[FormatExchange]] = {
     "chat": Chat,
@@ -27,7 +28,7 @@ _FORMATS: dict[str, type[FormatExchange]] = {
     "gemini-embeddings": GeminiEmbeddings,
     "interactions": Interactions,
 }
-_LONGEST_NAME = 256
+_MOST_TARGETS = 512
 
 
 class Wire:
@@ -36,33 +37,32 @@ class Wire:
     def __init__(self, prices: PriceBook) -> None:
         self._prices = prices
         self._memory = Memory()
+        self._targets: dict[tuple[str, str, str | None], Target] = {}
 
-    def open(self, route: Route, host: str, path: str, body: bytes, *, signed: bool = False) -> Exchange | None:
+    def open(self, route: Route, host: str, path: str, body: bytes, signed: bool = False) -> Exchange | None:
         """None if the body shows that this isn't a model request after all. A `signed` body is never changed."""
-        format = _FORMATS[route.label]
-        document = parse(body)
+        format, document = _FORMATS[route.label], parse(body)
         is_object = type(document) is dict
         if not (route.sure or (is_object and format.recognises(document))):
             return None
-        model = _model_name(route, document)
-        # Azure serves the deployment in the path, whatever the body says.
-        if route.model and route.model != model and self._prices.price(route.model, host):
-            model = route.model
-        exchange = format(self._prices, self._memory, route, host, path.partition("?")[0], body, model)
+        key = host, path, _name_in(document)
+        target = self._targets.get(key)
+        if target is None or self._prices.now() >= target.expires:
+            if len(self._targets) >= _MOST_TARGETS:
+                self._targets.clear()
+            target = self._targets[key] = Target(self._prices, self._memory, route, *key)
         if is_object:
             try:
-                exchange.open(document, signed)
-                return exchange
+                return format(target, body, document, signed)
             except MALFORMED:
                 pass
-        exchange.open_unreadable()
-        return exchange
+        return format.unreadable(target, body)
 
-    def model_name(self, route: Route, path: str, body: bytes) -> str:
+    def model_name(self, route: Route, body: bytes) -> str:
         """The model that a request names, or "unknown"."""
-        return _model_name(route, None if route.model else parse(body))
+        return model_name(route, None if route.model else _name_in(parse(body)))
 
 
-def _model_name(route: Route, document: Any) -> str:
+def _name_in(document: Any) -> str | None:
     name = (document.get("model") or document.get("agent")) if type(document) is dict else None
-    return (name.removeprefix("models/") if type(name) is str else route.model or "unknown")[:_LONGEST_NAME]
+    return name[:LONGEST_NAME] if type(name) is str else None

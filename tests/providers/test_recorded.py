@@ -41,6 +41,13 @@ def read(row, exchange):
     return reader.reply
 
 
+def test_a_reply_is_left_as_the_standard_library_would_parse_it(rows):
+    """The SDK is given this document in place of its own."""
+    whole = [(row, read(row, exchange)) for row, exchange in replay(rows, remember=True) if row["response"][0] in "{["]
+    assert len(whole) > 500
+    assert [row["source"] for row, reply in whole if repr(reply.document) != repr(json.loads(row["response"]))] == []
+
+
 def test_usage_is_what_was_billed(rows):
     wrong = []
     for row, exchange in replay(rows, remember=True):

@@ -110,6 +110,11 @@ def test_the_other_cap_field_is_tried(chat):
     assert exchange.body(50).endswith(b'}],"max_completion_tokens":50}')
 
 
+def test_what_one_server_rejects_changes_nothing_for_another(call, chat):
+    assert chat().learn_from_rejection(error("Unrecognized request argument supplied: max_tokens"), 50)
+    assert call("chat", host="elsewhere", model="m").body(50).endswith(b'}],"max_tokens":50}')
+
+
 def test_a_server_that_takes_no_cap_gets_none(call):
     content = b'{"detail": "Unsupported parameter: max_output_tokens"}'
     assert not call("responses", host=LOCAL).learn_from_rejection(content, 50)  # Its hold is too small for that.

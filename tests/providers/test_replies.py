@@ -1,9 +1,12 @@
 import json
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from instrumentation.pricing import PriceBook
+from instrumentation.providers import Wire, route
 from instrumentation.providers.base import FormatExchange
 
 M = 10**6
@@ -129,6 +132,20 @@ def test_a_background_response_is_billed_when_it_ends(call):
     assert (cancelled.background_id, cancelled.usage) == (None, (100, 0, 0, 10))
 
 
+@pytest.mark.parametrize("asked", ["deepseek-chat", "an-alias"])
+def test_calls_follow_a_change_of_price(asked):
+    def cost():
+        body = json.dumps({"model": asked, "messages": []}).encode()
+        exchange = wire.open(route("POST", "gateway", "/chat/completions", ""), "gateway", "/chat/completions", body)
+        return read(exchange, model="deepseek-chat", usage=USAGE, **SAID).cost
+
+    now = datetime(2025, 3, 1, 16, 29, tzinfo=UTC).timestamp()
+    wire = Wire(PriceBook(now=lambda: now))
+    by_day = cost()
+    now += 60
+    assert 0 < cost() < by_day
+
+
 def test_embeddings(call):
     assert read(call("embeddings"), data=[], usage={"prompt_tokens": 50}).cost == M
     predictions = [{"embeddings": {"statistics": {"token_count": 4.0}}}] * 2
@@ -139,13 +156,15 @@ def test_embeddings(call):
 
 figures = st.sampled_from([0, 1, 7, 900, 300_000, 10**8, -1, None, 7.0, True])
 details = st.none() | st.dictionaries(st.sampled_from(["cached_tokens", "audio_tokens", "reasoning_tokens"]), figures)
+MORE_USAGE = {"prompt_tokens_details": details, "completion_tokens_details": details, "total_tokens": figures}
+MORE_USAGE["cached_tokens"] = figures
 
 
-@settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=1_000, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from([{}, {}, {"service_tier": "priority"}, {"web_search_options": {}}, {"model": "prod"}]),
     st.sampled_from([(900, 7), (900, 7), (300_000, 1)]) | st.tuples(figures, figures),
-    st.fixed_dictionaries({}, optional={"prompt_tokens_details": details, "total_tokens": figures}),
+    st.fixed_dictionaries({}, optional=MORE_USAGE),
     st.sampled_from([{}, {}, {"service_tier": "flex"}, {"error": "x"}, {"model": "gpt-4.1"}, {"model": "new"}]),
     st.sampled_from(["stop", "stop", "tool_calls", "length", None]),
 )

@@ -240,6 +240,16 @@ def test_prompts_are_kept_briefly_and_within_a_size(call, monkeypatch):
     assert prefixes._shelves == ()
 
 
+def test_a_conversations_turns_share_their_text(call):
+    history = [user(PROSE)]
+    for turn in range(3):
+        answer(call("chat", messages=history), 4000 + turn)
+        history = [*history, user("more")]
+    (shelf,) = call.wire._memory.prefixes._shelves
+    kept = [prefix for alike in shelf.by_length.values() for prefixes in alike.values() for prefix in prefixes]
+    assert len(kept) == 3 and len({id(prefix.items[0]["content"]) for prefix in kept}) == 1
+
+
 def test_a_known_response_bounds_the_next(call):
     answer(call("responses"), 90, 5000, id="resp_1")
     request = call("responses", previous_response_id="resp_1").request

@@ -46,7 +46,8 @@ VERTEX = "/v1/projects/p/locations/l/publishers"
     ],
 )
 def test_billable_paths(host, path, agent, kind, label):
-    assert route("POST", host, path, agent)[:2] == (kind, label)
+    found = route("POST", host, path, agent)
+    assert (found.kind, found.label) == (kind, label)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,6 @@ def test_a_messaging_service_is_not_a_model(call, body):
 def test_model_name(call):
     chat = route("POST", "h", "/v1/chat/completions", SDK)
     gemini = route("POST", "h", "/v1beta/models/gemini-x:generateContent", SDK)
-    assert call.wire.model_name(chat, "", b'{"model": "m"}') == "m"
-    assert call.wire.model_name(chat, "", b"{") == "unknown"
-    assert call.wire.model_name(gemini, "", b"{}") == "gemini-x"
+    assert call.wire.model_name(chat, b'{"model": "m"}') == "m"
+    assert call.wire.model_name(chat, b"{") == "unknown"
+    assert call.wire.model_name(gemini, b"{}") == "gemini-x"

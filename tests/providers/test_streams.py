@@ -94,6 +94,16 @@ def test_a_stream_cut_at_any_byte_has_its_final_usage_or_none(reader, api):
         assert each.reply.usage in (None, (40, 0, 0, 60))
 
 
+@pytest.mark.parametrize("text", ["a", "{", 'a {"usa'])
+def test_an_event_that_begins_like_those_before_it_is_still_searched(reader, text):
+    each, ordinary = reader("chat"), sse(delta(text))
+    each.feed(ordinary)
+    assert each.passes(ordinary) and each.passes(ordinary) and each.passes(sse(delta("b", index=1)))
+    assert each.passes(ordinary)
+    for notable in (delta(text, "stop"), {**delta(text), **USAGE}, {"error": "x", **delta(text)}):
+        assert not each.passes(sse(notable))
+
+
 def test_c4_the_finish_reason_waits_for_the_usage(reader):
     each = reader("chat")
     assert each.feed(sse(delta("a"))) == sse(delta("a"))

@@ -1,0 +1,194 @@
+"""A request or a response that has been through the gate still works as the HTTP library's own does."""
+
+import asyncio
+import gc
+import gzip
+import json
+import pickle
+import threading
+import weakref
+from decimal import Decimal
+
+import httpx
+import httpx2
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import instrumentation as rb
+from instrumentation.providers.documents import parse
+from tests.support.calls import call, start
+from tests.support.programs import wait_for
+
+CHAT = "https://api.openai.com/v1/chat/completions"
+ASKED = {"model": "gpt-4o", "messages": [{"role": "user", "content": "hi"}]}
+STREAMED = {**ASKED, "stream": True, "stream_options": {"include_usage": True}, "max_tokens": 800}
+USAGE = {"prompt_tokens": 8, "completion_tokens": 2, "total_tokens": 10}
+ANSWER = {"model": "gpt-4o", "choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}], "usage": USAGE}
+BODY = json.dumps({**ANSWER, "score": 0.1}).encode()
+PIECE = b'data: {"choices": [{"index": 0, "delta": {"content": "a"}}]}\n\n'
+END = b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": %b}\n\n' % json.dumps(USAGE).encode()
+EVENTS = {"content-type": "text/event-stream"}
+
+
+@pytest.fixture(params=[httpx, httpx2])
+def http(request):
+    return request.param
+
+
+@pytest.fixture
+def run():
+    with rb.budget("job", max_tokens=1_000) as run:
+        yield run
+
+
+def post(http, answer, asked=ASKED, **options):
+    return http.Client(transport=http.MockTransport(answer), **options).post(CHAT, json=asked)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_reply_is_parsed_once_and_each_reading_is_its_own(http, run, monkeypatch, zipped):
+    headers, content = ({"content-encoding": "gzip"}, gzip.compress(BODY)) if zipped else ({}, BODY)
+    response = post(http, lambda request: http.Response(200, headers=headers, content=iter([content])))
+    read = response.json
+    with monkeypatch.context() as patch:
+        patch.delattr(json, "loads")
+        first = read()
+    assert first == json.loads(BODY) and run.spent.tokens == 10
+    first.clear()
+    assert read() == response.json() == json.loads(BODY)
+
+
+def test_options_for_parsing_are_heeded(http, run):
+    response = post(http, lambda request: http.Response(200, content=BODY))
+    assert response.json(parse_float=Decimal)["score"] == Decimal("0.1")
+
+
+def test_a_reply_that_a_hook_rewrites_is_read_as_rewritten(http, run):
+    def mend(response):
+        response._content = b'{"mended": true}'
+
+    response = post(http, lambda request: http.Response(200, content=BODY), event_hooks={"response": [mend]})
+    assert response.json() == {"mended": True}
+
+
+def test_the_applications_own_parser_stays(http, run):
+    class Own(http.Response):
+        def json(self):
+            return "own"
+
+    assert post(http, lambda request: Own(200, content=BODY)).json() == "own"
+
+
+def test_a_reply_that_has_been_read_is_freed_without_the_collector(run):
+    gc.disable()
+    try:
+        response = post(httpx2, lambda request: httpx2.Response(200, content=BODY))
+        response.json()
+        alive = weakref.ref(response)
+        del response
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+numbers = st.from_regex(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,3})?", fullmatch=True)
+scalars = numbers | st.sampled_from(["NaN", "-Infinity", "null", "true"]) | st.text().map(json.dumps)
+
+
+@settings(derandomize=True, max_examples=500)
+@given(st.lists(st.tuples(st.sampled_from(['"a"', '"\\u0061"', '"é"']), scalars)))
+def test_our_parser_agrees_with_the_standard_librarys(fields):
+    content = ("{" + ",".join(f"{key}:{value}" for key, value in fields) + "}").encode()
+    assert repr(parse(content)) == repr(json.loads(content))
+
+
+@pytest.mark.parametrize(("asked", "content"), [(ASKED, BODY), (STREAMED, PIECE + END)])
+def test_a_response_can_be_pickled(http, run, asked, content):
+    restored = pickle.loads(pickle.dumps(post(http, lambda request: http.Response(200, content=content), asked)))
+    assert (type(restored), restored.status_code, restored.content) == (http.Response, 200, content)
+    assert asked is STREAMED or restored.json() == json.loads(BODY)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_stream_can_be_read_in_any_size_and_read_again(http, run, zipped):
+    whole = PIECE + END
+    headers, content = (EVENTS | {"content-encoding": "gzip"}, gzip.compress(whole)) if zipped else (EVENTS, whole)
+
+    async def later():
+        yield content
+
+    async def read_async():
+        transport = http.MockTransport(lambda request: http.Response(200, headers=headers, content=later()))
+        async with http.AsyncClient(transport=transport) as client:
+            async with client.stream("POST", CHAT, json=STREAMED) as response:
+                sized = [chunk async for chunk in response.aiter_bytes(7)]
+            response = await client.post(CHAT, json=STREAMED)
+            return sized, [chunk async for chunk in response.aiter_bytes()]
+
+    transport = http.MockTransport(lambda request: http.Response(200, headers=headers, content=iter([content])))
+    with http.Client(transport=transport) as client:
+        with client.stream("POST", CHAT, json=STREAMED) as response:
+            sized = list(response.iter_bytes(7))
+        again = list(client.post(CHAT, json=STREAMED).iter_bytes())
+    sevens = [whole[at : at + 7] for at in range(0, len(whole), 7)]
+    assert (sized, again) == asyncio.run(read_async()) == (sevens, [whole])
+    assert run.spent.tokens == 40
+
+
+@pytest.mark.parametrize("size", [10, 50_000])
+def test_the_capped_request_is_a_copy_with_all_that_was_put_on_it(http, size):
+    def tag(request):
+        request.tag = "mine"
+
+    def answer(request):
+        sent.append(request)
+        return http.Response(200, content=BODY)
+
+    sent, asked = [], {**ASKED, "user": "u" * size}
+    with rb.budget("job", max_tokens=100_000):
+        original = post(http, answer, asked, event_hooks={"request": [tag]}).request
+    assert json.loads(original.content) == asked and sent[0].tag == "mine"
+    assert json.loads(b"".join(sent[0].stream)) == {**asked, "max_completion_tokens": 16_384}
+    for request in (original, *sent):
+        assert request.headers["content-length"] == str(len(request.content))
+
+
+def test_a_stream_is_read_ahead_though_that_was_asked_for_in_the_middle_of_a_read(run):
+    reading, go_on = threading.Event(), threading.Event()
+
+    def events():
+        reading.set()
+        go_on.wait(10)
+        yield from (PIECE, PIECE, END)
+
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=EVENTS, content=events()))
+    with httpx2.Client(transport=transport).stream("POST", CHAT, json=STREAMED) as response:
+        chunks = response.iter_bytes()
+        first = start(next, chunks)
+        reading.wait(10)
+        other = start(call, 10, 500)
+        wait_for(lambda: run.account.waiters)
+        go_on.set()
+        assert other.result(10).max_output_tokens == 500
+        assert first.result(10) + b"".join(chunks) == PIECE + PIECE + END
+
+
+def test_a_stream_whose_reading_task_is_cancelled_does_not_pass_for_whole():
+    async def events():
+        yield PIECE
+        await asyncio.Event().wait()
+
+    async def main():
+        transport = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=EVENTS, content=events()))
+        async with httpx2.AsyncClient(transport=transport).stream("POST", CHAT, json=STREAMED) as response:
+            chunks = response.aiter_bytes()
+            assert await anext(chunks) == PIECE
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            with pytest.raises(RuntimeError, match="was cancelled"):
+                await anext(chunks)
+
+    with rb.budget("job", max_tokens=1_000, max_duration="1h") as run:
+        asyncio.run(main())
+        assert run.unconfirmed.tokens and not run.held.tokens
