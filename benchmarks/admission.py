@@ -1,6 +1,7 @@
 """Admit + price + settle against one OpenTelemetry `Counter.add`, how that scales, and the time to import."""
 
 import asyncio
+import gc
 import logging
 import os
 import statistics
@@ -44,14 +45,14 @@ def against_a_counter():
         report(f"admit + price + settle / Counter.add{what}", f"{ratio(ours, theirs):.2f}x", target, detail)
 
 
-def fan_out(branches, max_tokens):
+def fan_out(branches, max_tokens, each=10, seconds=0):
     """Each branch is a child run. With a small `max_tokens`, only ten calls fit at once and the rest queue."""
 
     async def branch():
         async with rb.budget("branch"):
-            for _ in range(10):
+            for _ in range(each):
                 async with rb.model_call("gpt-4o", input_tokens=1, max_output_tokens=100_000) as call:
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(seconds)
                     call.settle(input_tokens=1, output_tokens=0)
 
     async def main():
@@ -63,8 +64,9 @@ def fan_out(branches, max_tokens):
 
 
 def scaling():
-    def compare(what, small, large, count):
-        small, large = rounds(9, small, large)
+    def compare(what, small, large, count, turns=15):
+        # A full collection takes a tenth of a round, and would land on one side or the other by chance.
+        _, small, _, large = rounds(turns, gc.collect, small, gc.collect, large)
         detail = f"{microseconds(small, count):.1f} us, then {microseconds(large, count):.1f} us"
         report(f"cost per call at {what}", f"{ratio(large, small):.2f}x", "flat", detail)
 
@@ -75,6 +77,8 @@ def scaling():
 
     compare("500 branches / at 50", fan_out(50, 10**12), fan_out(500, 10**12), 5_000)
     compare("500 branches / at 50, all queueing", fan_out(50, 1_050_000), fan_out(500, 1_050_000), 5_000)
+    slow = [fan_out(branches, 1_050_000, each=2, seconds=0.1) for branches in (50, 500)]
+    compare("500 branches / at 50, queueing for slow calls", *slow, 1_000, turns=3)
     compare("20,000 calls a run / at 2,000", lambda: runs_of(2_000), lambda: runs_of(20_000), 20_000)
 
 

@@ -4,6 +4,7 @@
 """
 
 import logging
+import math
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterable
 from typing import ClassVar
@@ -18,12 +19,16 @@ from instrumentation.core.reporting import Denial
 from instrumentation.core.rule import Balance, Count, Wait
 from instrumentation.core.run import Run
 from instrumentation.core.scope import Ceiling, Chain, View
+from instrumentation.core.watch import SECOND
 
 log = logging.getLogger("runbudget")
 
 # Seconds between looks. Settlements in this process wake the first in the queue; others' are found only by looking.
 FIRST_LOOKS_EVERY = 0.02
 REST_LOOK_EVERY = 0.5
+# In a long queue each looks less often, or the cost of a call would grow with the number waiting.
+LOOKS_A_SECOND = 50
+LONGEST_SLEEP = 15.0
 
 _told_of_waiting: set[str] = set()
 
@@ -199,9 +204,18 @@ class Admission:
             if not self.skips_a_turn:
                 return 0.0  # A hold may have settled just before it joined the queue.
             self.skips_a_turn = False
-        first = holds.first(account.waiters) is self.wake
-        deadline = min((watch.left(self.place.final) / 1e6 for watch in run.latest_chain.enforced.timed), default=1)
-        return max(0.001, min(deadline, FIRST_LOOKS_EVERY if first else REST_LOOK_EVERY))
+        return self._sleep(account)
+
+    def _sleep(self, queue: Account) -> float:
+        view = self.run.latest_chain.enforced
+        if holds.first(queue.waiters) is self.wake:
+            seconds = FIRST_LOOKS_EVERY
+        elif any(hold.held(COST) for hold in self.place.enclosing()):  # The first may be waiting for that to end.
+            seconds = REST_LOOK_EVERY
+        else:
+            longest = min(LONGEST_SLEEP, (view.settings.max_wait or math.inf) / 8)
+            seconds = max(REST_LOOK_EVERY, min(len(queue.waiters) / LOOKS_A_SECOND, longest))
+        return max(0.001, min([seconds, *(watch.left(self.place.final) / SECOND for watch in view.timed)]))
 
     def _tell_of_waiting(self, ceiling: Ceiling) -> None:
         if self.run.budget not in _told_of_waiting and len(_told_of_waiting) < 100:

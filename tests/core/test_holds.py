@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 import instrumentation as rb
+from instrumentation.core.admission import Admission
 from tests.support.calls import call, heard, refusal, start, until_refused, use_tool, waiting
 from tests.support.programs import wait_for
 
@@ -276,3 +277,32 @@ def test_the_notice_says_what_is_left(clock):
         call(400, 400)
         clock.advance(30)
         assert "$2.00, 200 tokens, 3 tool calls and 60 seconds left" in run.notice()
+
+
+@pytest.mark.parametrize(("max_wait", "seconds"), [(120, 4), (8, 1), (1, 0.5)])
+def test_calls_in_a_long_queue_look_seldom_unless_a_paid_tool_waits_too(monkeypatch, clock, max_wait, seconds):
+    def sleep(admission, queue):
+        sleeps[bool(admission.place.call), len(queue.waiters)] = chosen = original(admission, queue)
+        return chosen
+
+    async def one():
+        async with rb.model_call("gpt-4o", input_tokens=0, max_output_tokens=600) as held:
+            await go_on.wait()
+            held.release()
+
+    async def in_a_paid_tool():
+        async with rb.tool_call("search", cost="0.01"):
+            await one()
+
+    async def main():
+        branches = asyncio.gather(*(one() for _ in range(201)), in_a_paid_tool())
+        while (True, 201) not in sleeps:
+            await asyncio.sleep(0)
+        go_on.set()
+        await branches
+
+    sleeps, go_on, original = {}, asyncio.Event(), Admission._sleep
+    monkeypatch.setattr(Admission, "_sleep", sleep)
+    with rb.budget("job", max_tokens=1_000, max_wait=max_wait, max_model_calls=None) as run:
+        asyncio.run(main())
+    assert (sleeps[False, 200], sleeps[True, 201], run.spent.model_calls) == (seconds, 0.5, 202)
