@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from instrumentation.core import clock, runtime, values
+from instrumentation.core import clock, forks, runtime, values
 from instrumentation.core.errors import PolicyError
 from instrumentation.core.events import Event, Observer
 from instrumentation.core.memory import MemoryLedger
@@ -144,5 +144,4 @@ def _after_fork() -> None:
 
 
 runtime.set_up = set_up
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)

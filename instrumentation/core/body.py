@@ -1,10 +1,9 @@
 """Cancelling the body of an `async with budget(...)` at a deadline."""
 
 import asyncio
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from instrumentation.core import reporting
+from instrumentation.core import loops, reporting
 from instrumentation.core.errors import BudgetExhausted
 from instrumentation.core.watch import SECOND, Watch
 
@@ -49,8 +48,7 @@ class Body:
         self._overdue = watch
         if (task := self._task) and not self._expiring:
             self._expiring = True
-            with suppress(RuntimeError):  # The loop has closed.
-                task.get_loop().call_soon_threadsafe(self._consider, watch, bool(self._run.calls_in_subtree()))
+            loops.call_soon(task.get_loop(), self._consider, watch, bool(self._run.calls_in_subtree()))
 
     def finish(self, error: BaseException | None) -> BudgetExhausted | None:
         """The refusal to raise in place of `error`, if that is our cancellation and nobody else's."""

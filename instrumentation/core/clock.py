@@ -3,10 +3,11 @@
 import heapq
 import itertools
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
+
+from instrumentation.core import forks
 
 log = logging.getLogger("runbudget")
 
@@ -84,8 +85,7 @@ class Clock:
 
 
 REAL = Clock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=REAL._reset)
+forks.register(after_in_child=REAL._reset)
 
 # What new runs, windows and prices go by.
 active: Clock = REAL

@@ -1,13 +1,12 @@
 """Calls that have been admitted and have not ended. Each ends in one named way: settled, released or lost."""
 
-import os
 from asyncio import AbstractEventLoop, _get_running_loop
 from collections.abc import Callable
 from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING
 
-from instrumentation.core import leftovers, records, reporting, runtime
+from instrumentation.core import forks, leftovers, records, reporting, runtime
 from instrumentation.core.amounts import Usage
 from instrumentation.core.context import Place
 from instrumentation.core.ledger import COST, NOTHING, TOKENS, Entry, Meters, book
@@ -21,9 +20,8 @@ ON_LOOPS: "set[Hold]" = set()  # Can't settle while their event loop is blocked.
 PARKED: "set[Hold]" = set()  # Can't settle until the application asks after them.
 UNREAD: "dict[Hold, Callable[[], object]]" = {}  # Streams, each with the function that makes it read ahead.
 
-if hasattr(os, "register_at_fork"):  # A fork has none of its parent's calls.
-    for _holds in (ON_LOOPS, PARKED, UNREAD):
-        os.register_at_fork(after_in_child=_holds.clear)
+for _holds in (ON_LOOPS, PARKED, UNREAD):  # A fork has none of its parent's calls.
+    forks.register(after_in_child=_holds.clear)
 
 
 class Hold:

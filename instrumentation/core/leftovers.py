@@ -5,10 +5,11 @@ stream or generator, settling there and then would deadlock.
 """
 
 import gc
-import os
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
+
+from instrumentation.core import forks
 
 jobs: deque[Callable[[], object]] = deque()
 collector: int | None = None  # The thread that is collecting now.
@@ -38,5 +39,4 @@ def finish() -> None:
 
 
 gc.callbacks.append(_watch)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=jobs.clear)
+forks.register(after_in_child=jobs.clear)

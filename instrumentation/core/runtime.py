@@ -1,9 +1,9 @@
 """What `instrument()` chose for this process. The layers above fill it in."""
 
-import os
 from asyncio import _get_running_loop
 from collections.abc import Callable
 
+from instrumentation.core import forks
 from instrumentation.core.errors import PolicyError
 from instrumentation.core.events import Observer
 from instrumentation.core.ledger import Ledger
@@ -45,5 +45,4 @@ def _after_fork() -> None:
         ledger.after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)

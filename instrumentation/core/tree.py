@@ -1,10 +1,10 @@
 """What the runs of one tree have in common in this process."""
 
-import os
 import threading
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from instrumentation.core import forks
 from instrumentation.core.holds import PARKED
 
 if TYPE_CHECKING:
@@ -54,5 +54,4 @@ def _after_fork() -> None:
         tree.lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)

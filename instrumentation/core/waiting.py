@@ -1,14 +1,14 @@
 """The sync and the async waiter. Each drives an `Admission` until it is admitted or refused."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
+from instrumentation.core import forks, loops
 from instrumentation.core.admission import Admission
 from instrumentation.core.rule import Count
 
@@ -44,15 +44,11 @@ def admit(admission: Admission, count: Callable[[], object] | None = None) -> No
 async def aadmit(admission: Admission, count: Callable[[], Awaitable[object]] | None = None) -> None:
     loop, woken = asyncio._get_running_loop(), asyncio.Event()
 
-    def wake() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop and loop.call_soon_threadsafe(woken.set)
-
     def abandon(_: object = None) -> None:
         admission.undo()
         admission.leave()
 
-    admission.wake = wake
+    admission.wake = partial(loops.call_soon, loop, woken.set)
     in_thread = False
     try:
         while True:
@@ -94,5 +90,4 @@ def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(32, thread_name_prefix="runbudget-ledger")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads.cache_clear)
+forks.register(after_in_child=_threads.cache_clear)

@@ -8,7 +8,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
-from instrumentation.core import holds, leftovers, runtime, waiting
+from instrumentation.core import holds, leftovers, loops, runtime, waiting
 from instrumentation.core.admission import Admission
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.core.watch import Watch
@@ -51,7 +51,7 @@ class AsyncLink(Link):
 
         try:
             async with asyncio.timeout(None) as timeout:
-                hold.cut_with(lambda watch: _call_soon(loop, expire, watch))
+                hold.cut_with(lambda watch: loops.call_soon(loop, expire, watch))
                 return await work
         except TimeoutError:
             if not timeout.expired():
@@ -77,9 +77,9 @@ class _Flow:
         hold = tap.hold
         if hold.deadline()[1]:
             self._read_ahead()  # The caller then waits on the queue, where the deadline can reach it.
-            hold.cut_with(lambda watch: _call_soon(self._loop, self._cut, watch))
+            hold.cut_with(lambda watch: loops.call_soon(self._loop, self._cut, watch))
         else:
-            holds.UNREAD[hold] = lambda: _call_soon(self._loop, self._read_ahead)
+            holds.UNREAD[hold] = lambda: loops.call_soon(self._loop, self._read_ahead)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         ready, read, passes = self._ready, self._source.__anext__, self._tap.passes
@@ -122,7 +122,7 @@ class _Flow:
             return None
         self._tap.close()
         if not self._response.is_closed:
-            _call_soon(self._loop, lambda: _spawn(self.aclose()))
+            loops.call_soon(self._loop, lambda: _spawn(self.aclose()))
         return None
 
     def _read_ahead(self) -> None:
@@ -170,12 +170,6 @@ def _spawn(work: Any) -> asyncio.Task[None]:
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
-
-
-def _call_soon(loop: asyncio.AbstractEventLoop | None, action: Callable[..., object], *args: object) -> None:
-    with suppress(RuntimeError):  # The loop has closed.
-        if loop:
-            loop.call_soon_threadsafe(action, *args)
 
 
 @cache

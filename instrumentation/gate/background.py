@@ -1,8 +1,8 @@
 """Responses that run on the provider's side. Each stays held until a retrieval shows its usage."""
 
-import os
 import threading
 
+from instrumentation.core import forks
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.providers import Exchange
 
@@ -37,5 +37,4 @@ def _after_fork() -> None:
     _parked.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)

@@ -1,6 +1,5 @@
 """The gate's I/O for sync clients."""
 
-import contextvars
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -14,6 +13,7 @@ from instrumentation.core import holds, leftovers, runtime, waiting
 from instrumentation.core.admission import Admission
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.core.watch import Watch
+from instrumentation.gate import workers
 from instrumentation.gate.link import Link, is_plain
 from instrumentation.gate.tap import Tap
 
@@ -63,9 +63,7 @@ class SyncLink(Link):
             else:
                 outcomes.put((result,)) if first.acquire(blocking=False) else late(result)
 
-        threading.Thread(
-            target=contextvars.copy_context().run, args=(fetch,), name="runbudget-call", daemon=True
-        ).start()
+        workers.start(fetch)
         try:
             hold.cut_with(lambda watch: first.acquire(blocking=False) and outcomes.put(watch))  # type: ignore[func-returns-value]
             outcome = outcomes.get()

@@ -1,11 +1,12 @@
 """Follows the process through fork and exit."""
 
 import atexit
-import os
 import sys
 from functools import cache
 from typing import TYPE_CHECKING
 from weakref import WeakSet
+
+from instrumentation.core import forks
 
 if TYPE_CHECKING:
     from instrumentation.ledgers.stored import StoredLedger
@@ -38,5 +39,4 @@ def _after_fork() -> None:
 
 
 atexit.register(_flush_all)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
 
+from instrumentation.core import forks
 from instrumentation.ledgers.store import FORMAT, Change, Reply, Request, StoreFault, other_format, replaced
 from instrumentation.ledgers.transaction import NOW, MustWrite, Transaction
 
@@ -250,5 +251,4 @@ def _after_fork_in_child() -> None:
     _paused.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+forks.register(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

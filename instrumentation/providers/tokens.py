@@ -1,11 +1,11 @@
 """Counts tokens with OpenAI's vocabularies, which are loaded when first needed and never downloaded."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 
+from instrumentation.core import forks
 from instrumentation.core.request import Tokenizer
 from instrumentation.providers.families import family_of
 
@@ -73,5 +73,4 @@ def _after_fork() -> None:
     _loading = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.register(after_in_child=_after_fork)

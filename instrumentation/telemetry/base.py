@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 
-from instrumentation.core import clock
+from instrumentation.core import clock, forks
 from instrumentation.core.events import Event, Observer
 
 log = logging.getLogger("runbudget")
@@ -68,5 +67,4 @@ def _aside() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="runbudget-events")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_aside.cache_clear)
+forks.register(after_in_child=_aside.cache_clear)

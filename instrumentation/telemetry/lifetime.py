@@ -5,10 +5,11 @@ from a ledger's last writes are still sent.
 """
 
 import atexit
-import os
 import sys
 from typing import TYPE_CHECKING
 from weakref import WeakSet
+
+from instrumentation.core import forks
 
 if TYPE_CHECKING:
     from instrumentation.telemetry.recorder import Recorder
@@ -47,5 +48,4 @@ def _forked() -> None:
 
 
 atexit.register(_exiting)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forked)
+forks.register(after_in_child=_forked)

@@ -29,7 +29,10 @@ EXPECTED = (rb.ChildTimeout, steps.Failure, httpx.HTTPError, httpx2.HTTPError, g
 SDK_ERRORS = (openai.APIError, anthropic.APIError)
 # What an SDK makes of a damaged body is its own affair.
 DAMAGING = {"garbage", "error event", "cut"}
-LASTING_THREADS = ("runbudget-timers", "runbudget-ledger", "runbudget-keeper", "runbudget-events", "scripted-provider")
+LASTING_THREADS = (
+    "scripted-provider",
+    *(f"runbudget-{job}" for job in ("timers", "ledger", "keeper", "events", "idle")),
+)
 
 
 class World(logging.Handler):

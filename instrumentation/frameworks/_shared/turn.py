@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self, TypeGuard
 
 from instrumentation.api.runs import RunBlock
 from instrumentation.api.tools import step, tool_call
-from instrumentation.core import lifecycle, records, waiting
+from instrumentation.core import lifecycle, loops, records, waiting
 from instrumentation.core.body import Body
 from instrumentation.core.context import PLACE, Place, locate
 from instrumentation.core.errors import BudgetExhausted, ChildTimeout, LedgerUnavailable, cause_in, refusal_in
@@ -286,8 +286,7 @@ class _Body(Body):
     def abandon(self, watch: Watch) -> None:
         """Cancels the task whatever tools are running. From any thread."""
         if task := self._task:
-            with suppress(RuntimeError):  # The loop has closed.
-                task.get_loop().call_soon_threadsafe(self._cancel, task, watch)
+            loops.call_soon(task.get_loop(), self._cancel, task, watch)
 
     def _cancel(self, task: asyncio.Task[object], watch: Watch) -> None:
         if self._task is task and self._cancelled_by is None:
