@@ -210,8 +210,8 @@ class Admission:
         view = self.run.latest_chain.enforced
         if holds.first(queue.waiters) is self.wake:
             seconds = FIRST_LOOKS_EVERY
-        elif any(hold.held(COST) for hold in self.place.enclosing()):  # The first may be waiting for that to end.
-            seconds = REST_LOOK_EVERY
+        elif self.blocked_loops or any(hold.held(COST) for hold in self.place.enclosing()):
+            seconds = REST_LOOK_EVERY  # The first may be stuck until this one has gone ahead.
         else:
             longest = min(LONGEST_SLEEP, (view.settings.max_wait or math.inf) / 8)
             seconds = max(REST_LOOK_EVERY, min(len(queue.waiters) / LOOKS_A_SECOND, longest))

@@ -63,7 +63,7 @@ class AsyncLink(Link):
 
 
 class _Flow:
-    """A stream's chunks pass through a queue, which the caller fills as it reads, or a task fills ahead of it."""
+    """The caller reads a stream's chunks itself, until a task reads ahead of it into a queue."""
 
     def __init__(self, response: Any, tap: Tap) -> None:
         self._response = response
@@ -144,11 +144,15 @@ class _Flow:
         """The source has ended or broken. What is left for the caller goes in the queue."""
         self._over = True
         self._arrived.set()
-        if isinstance(error, asyncio.CancelledError):
-            self._tap.close()
-            self._ready.append(RuntimeError("the task that was reading this stream ahead was cancelled"))
-            raise error
-        self._ready += (*(self._tap.end() if type(error) is StopAsyncIteration else self._tap.fail(error)), None)
+        try:
+            if isinstance(error, asyncio.CancelledError):
+                self._tap.close()
+                raise error
+            self._ready += self._tap.end() if type(error) is StopAsyncIteration else self._tap.fail(error)
+        except BaseException:  # If this is the task that reads ahead, the caller must not take it for the end.
+            self._ready.append(RuntimeError("reading this stream was cancelled or interrupted"))
+            raise
+        self._ready.append(None)
         await self._response.aclose()
 
     def _cut(self, watch: Watch) -> None:

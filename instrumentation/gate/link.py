@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from instrumentation.core import clock
 from instrumentation.core.admission import Admission
 from instrumentation.core.model_hold import ModelHold
+from instrumentation.gate import responses
 
 if TYPE_CHECKING:
     from instrumentation.gate.tap import Tap
@@ -94,11 +95,7 @@ class Link:
         return copy
 
     def tapped(self, response: Any, tap: "Tap") -> Any:
-        stale = (b"content-encoding", b"content-length")
-        headers = [pair for pair in response.headers.raw if pair[0].lower() not in stale]
-        return _decoded_class(self.library)(
-            response.status_code, headers=headers, stream=self.stream(response, tap), extensions=response.extensions
-        )
+        return responses.with_decoded_stream(self.library, response, self.stream(response, tap))
 
     def never_left(self, error: BaseException) -> bool:
         """Whether the provider can't have seen the request."""
@@ -111,23 +108,6 @@ class Link:
         return isinstance(
             error, lib.ConnectError | lib.ConnectTimeout | lib.PoolTimeout | lib.ProxyError | lib.UnsupportedProtocol
         )
-
-
-@cache
-def _decoded_class(library: ModuleType) -> Any:
-    class Response(library.Response):  # type: ignore[name-defined,misc]
-        """Its stream is decoded already, so no chunk need pass through a decoder a second time."""
-
-        def iter_bytes(self, chunk_size: int | None = None) -> Any:
-            return super().iter_bytes(chunk_size) if hasattr(self, "_content") else self.iter_raw(chunk_size)
-
-        def aiter_bytes(self, chunk_size: int | None = None) -> Any:
-            return super().aiter_bytes(chunk_size) if hasattr(self, "_content") else self.aiter_raw(chunk_size)
-
-        def __reduce__(self) -> Any:
-            return library.Response, (self.status_code,), self.__getstate__()
-
-    return Response
 
 
 @cache

@@ -9,7 +9,7 @@ from instrumentation.core.context import Place, locate
 from instrumentation.core.errors import BudgetExhausted
 from instrumentation.core.model_admission import ModelAdmission
 from instrumentation.core.model_hold import ModelHold
-from instrumentation.gate import background, counting, parsed, unmetered
+from instrumentation.gate import background, counting, responses, unmetered
 from instrumentation.gate.link import GATEWAY_TIMEOUTS, Link, header
 from instrumentation.gate.resends import SENDING, Sending
 from instrumentation.gate.tap import Tap, account_for
@@ -83,7 +83,7 @@ async def _call(link: Link, request: Any, place: Place, exchange: Exchange) -> A
             if content is None:
                 tap = Tap(hold, exchange, header(response, b"content-type"), passive=passive, sent=sent)
                 return link.tapped(response, tap)
-            was_cut = _account(hold, exchange, response, content)
+            was_cut = _account(link, hold, exchange, response, content)
         except BaseException as error:
             hold.release() if link.never_left(error) else hold.lose()
             raise
@@ -115,7 +115,7 @@ async def _fetch_in_time(link: Link, request: Any, body: bytes, exchange: Exchan
         return await _fetch(link, request if body is request._content else link.copy(request, body), exchange)
     fetching = _fetch(link, link.copy(request, body, max(left, 0) + TIMEOUT_SLACK), exchange)
     try:
-        return await link.until_deadline(hold, fetching, partial(_arrived_late, hold, exchange))
+        return await link.until_deadline(hold, fetching, partial(_arrived_late, link, hold, exchange))
     except link.library.TimeoutException:
         if hold.deadline()[0] > 0:
             raise
@@ -131,19 +131,19 @@ async def _fetch(link: Link, request: Any, exchange: Exchange) -> _Fetched:
     return response, response._content if response.is_closed else await link.read(response)
 
 
-def _account(hold: ModelHold, exchange: Exchange, response: Any, content: bytes) -> bool:
+def _account(link: Link, hold: ModelHold, exchange: Exchange, response: Any, content: bytes) -> bool:
     if response.status_code < 300:
         reply = exchange.read_reply(content)
         if reply.document:
-            parsed.hand_over(response, content, reply.document)
+            responses.hand_over(link.library, response, content, reply.document)
         return account_for(hold, exchange, reply)
     hold.lose() if response.status_code in GATEWAY_TIMEOUTS else hold.release()
     return False
 
 
-def _arrived_late(hold: ModelHold, exchange: Exchange, fetched: _Fetched) -> None:
+def _arrived_late(link: Link, hold: ModelHold, exchange: Exchange, fetched: _Fetched) -> None:
     response, content = fetched
-    response.close() if content is None else _account(hold, exchange, response, content)
+    response.close() if content is None else _account(link, hold, exchange, response, content)
 
 
 async def _retrieval(link: Link, request: Any, route: Route) -> Any:

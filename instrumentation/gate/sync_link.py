@@ -168,7 +168,12 @@ class _Flow:
 
     def _end(self, error: BaseException) -> None:
         """The source has ended or broken. What is left for the caller goes in the queue."""
-        last = [] if self._over else self._tap.end() if type(error) is StopIteration else self._tap.fail(error)
+        last: list[Any] = []
+        try:
+            if not self._over:
+                last = self._tap.end() if type(error) is StopIteration else self._tap.fail(error)
+        except BaseException as interruption:  # Ctrl-C while it settles, or an `on_event` that exits.
+            last = [interruption]
         self._over = True
         for item in (*last, None):
             self._ready.put(item)

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from copy import copy
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from instrumentation.core.amounts import Usage
 from instrumentation.core.request import DEFAULT_OUTPUT_CAP, ModelRequest, Tokenizer
@@ -53,56 +53,17 @@ class FormatExchange:
     _input: Input | None = None  # None if the body could not be read.
     _retries = 0
 
-    def __init__(self, target: Target, body: bytes, document: Json, signed: bool) -> None:
-        """Raises one of `MALFORMED` if the body isn't of this format's shape."""
+    def __init__(self, target: Target, body: bytes, document: Any, signed: bool) -> None:
         self.target = target
-        self.endpoint = endpoint = target.endpoint
+        self.endpoint = target.endpoint
         self.raw = body
-        self.document = document
+        self.document: Json = document
         self._signed = signed
-        self.request = request = ModelRequest(target.model, None, 0, 0)
-        request.streamed = target.route.streamed or bool(document.get("stream"))
-        self.inspect(document)
-        self._input = input = Input(endpoint, self.layout, body, document, self.survey)
-        if self.extra_tokens:
-            input.refer_to(self.extra_tokens)
-        server_work, countable = self.server_work, endpoint.family.vocabulary is not None
-        target.prefixes.expire()
-        large = input.bound > _SMALL_INPUT or input.unbounded
-        # A small input that can be counted here needs no provider's count.
-        if (large or not countable) and self.reusable and not server_work:
-            input.reusable = True
-            if large:
-                input.reuse_prefix(target.prefixes, self.survey)
-        request.input_tokens = input.bound
-        request.unbounded = server_work or input.unbounded
-        request.countable = countable or (self.has_count_endpoint and not signed)
-        if cap := self.cap:
-            request.cap = cap.own
-        if request.cap is None:
-            request.most_cap = self._most_cap()
-        elif request.least_cap > request.cap:
-            request.least_cap = request.cap
-        if signed or not endpoint.takes_cap:
-            request.cappable = False
-        if card := target.card:
-            request.price = self._dearest(card, input)
-            if server_work or card.charges_requests:
-                request.fees = card.fee(self.web_searches, self.file_searches)
-        if "background" in document:
-            request.background = bool(document["background"])
-
-    @classmethod
-    def unreadable(cls, target: Target, body: bytes) -> Self:
-        """The exchange for a body that isn't of this format's shape."""
-        self = cls.__new__(cls)
-        self.target, self.endpoint, self.raw, self.document, self._signed = target, target.endpoint, body, {}, True
-        self.has_count_endpoint = False
-        self.server_work = "a body that could not be read"
-        price = target.card and target.card.ceiling("auto", False, ("cache_write",))
-        self.request = request = ModelRequest(target.model, price, len(body), None)
-        request.cappable, request.unbounded, request.streamed = False, self.server_work, target.route.streamed
-        return self
+        self.request = ModelRequest(target.model, None, 0, 0)
+        try:
+            self._read_request(document)
+        except MALFORMED:
+            self._hold_unread()
 
     @property
     def stops_on_disconnect(self) -> bool:
@@ -143,6 +104,50 @@ class FormatExchange:
         return None
 
     # The request.
+
+    def _read_request(self, document: Json) -> None:
+        """Raises one of `MALFORMED` if the body isn't of this format's shape."""
+        target, endpoint, request = self.target, self.endpoint, self.request
+        request.streamed = bool(document.get("stream")) or target.route.streamed
+        self.inspect(document)
+        self._input = input = Input(endpoint, self.layout, self.raw, document, self.survey)
+        if self.extra_tokens:
+            input.refer_to(self.extra_tokens)
+        server_work, countable = self.server_work, endpoint.family.vocabulary is not None
+        target.prefixes.expire()
+        large = input.bound > _SMALL_INPUT or input.unbounded
+        # A small input that can be counted here needs no provider's count.
+        if (large or not countable) and self.reusable and not server_work:
+            input.reusable = True
+            if large:
+                input.reuse_prefix(target.prefixes, self.survey)
+        request.input_tokens = input.bound
+        request.unbounded = server_work or input.unbounded
+        request.countable = countable or (self.has_count_endpoint and not self._signed)
+        if cap := self.cap:
+            request.cap = cap.own
+        if request.least_cap > (most := DEFAULT_OUTPUT_CAP if request.cap is None else request.cap):
+            request.least_cap = most
+        if request.cap is None:
+            request.most_cap = self._most_cap()
+        if self._signed or not endpoint.takes_cap:
+            request.cappable = False
+        if card := target.card:
+            request.price = self._dearest(card, input)
+            if server_work or card.charges_requests:
+                request.fees = card.fee(self.web_searches, self.file_searches)
+        if "background" in document:
+            request.background = bool(document["background"])
+
+    def _hold_unread(self) -> None:
+        """What `inspect` found before it failed still bears on the bill."""
+        target, choices = self.target, self.request.choices
+        self.document, self._input, self._signed, self.has_count_endpoint = {}, None, True, False
+        self.server_work = "a body that could not be read"
+        price = target.card and target.card.ceiling("auto", False, ("cache_write",))
+        self.request = request = ModelRequest(target.model, price, len(self.raw), None)
+        request.cappable, request.unbounded, request.streamed = False, self.server_work, target.route.streamed
+        request.choices = choices
 
     def tighten(self) -> None:
         if input := self._input:
@@ -192,8 +197,6 @@ class FormatExchange:
 
     def _most_cap(self) -> int | None:
         request, card, most = self.request, self.target.card, self.endpoint.most_output
-        if request.least_cap > DEFAULT_OUTPUT_CAP:
-            request.least_cap = DEFAULT_OUTPUT_CAP
         window = self.endpoint.window or (card.window if card and self.window_holds_output else None)
         if window is None or (most and request.input_tokens + most <= window):
             return most

@@ -30,11 +30,6 @@ class Cap:
         elif None not in self._given.values():
             self.own = max(cap or 0 for cap in self._given.values())
 
-    @classmethod
-    def absent(cls, name: str) -> "Cap":
-        """For any chat request that has neither name for a cap."""
-        return cls({"messages": []}, (name,), default=(name,))
-
     def changes(self, cap: int) -> dict[Field, int]:
         return {field: cap for field, own in self._given.items() if own is None or cap < own}
 

@@ -25,7 +25,8 @@ _PLAIN_USAGE = {
     "prompt_tokens_details",
     "completion_tokens_details",
 }
-_NO_CAP = {name: Cap.absent(name) for name in ("max_completion_tokens", "max_tokens")}
+# Shared by all requests that have no cap, by the name that the server takes for one.
+_NO_CAP = {name: Cap({"messages": []}, (name,), default=(name,)) for name in ("max_completion_tokens", "max_tokens")}
 _NONE: Json = {}
 
 
@@ -41,10 +42,10 @@ class Chat(FormatExchange):
 
     def inspect(self, document: Json) -> None:
         name = self.endpoint.chat_cap_field
-        if "max_tokens" in document or "max_completion_tokens" in document:
-            self.cap = Cap(document, ("max_completion_tokens",), ("max_tokens",), default=(name,))
-        else:
+        if document and "max_tokens" not in document and "max_completion_tokens" not in document:
             self.cap = _NO_CAP[name]
+        else:
+            self.cap = Cap(document, ("max_completion_tokens",), ("max_tokens",), default=(name,))
         if self.request.streamed or "service_tier" in document:
             self.read_shared_settings(document)
         if self.endpoint.searches:

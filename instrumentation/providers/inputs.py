@@ -153,11 +153,13 @@ def _unmarked(item: Any) -> Any:
     if type(content) is not list:
         return item
     blocks = [
-        {key: value for key, value in block.items() if key != "cache_control"} if "cache_control" in block else block
+        {key: value for key, value in block.items() if key != "cache_control"}
+        if type(block) is dict and "cache_control" in block
+        else block
         for block in content
     ]
     # Plain text has to become a block to carry a marker.
-    is_plain = len(blocks) == 1 and blocks[0].keys() == {"type", "text"}
+    is_plain = len(blocks) == 1 and type(blocks[0]) is dict and blocks[0].keys() == {"type", "text"}
     return {**item, "content": blocks[0]["text"] if is_plain else blocks}
 
 

@@ -27,7 +27,7 @@ class Target:
         self._named = {model: self.card}
 
     def card_for(self, name: Any, *, is_main: bool = True) -> Card | None:
-        """The price of a model that a reply names."""
+        """The price of a model that a reply names. A call in flight when that changes may get either."""
         if type(name) is not str:
             return self.card
         if is_main and name in self._named:

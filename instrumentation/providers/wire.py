@@ -7,7 +7,7 @@ from instrumentation.providers.anthropic import Messages
 from instrumentation.providers.base import FormatExchange
 from instrumentation.providers.chat import Chat
 from instrumentation.providers.completions import Completions
-from instrumentation.providers.documents import MALFORMED, parse
+from instrumentation.providers.documents import parse
 from instrumentation.providers.embeddings import Embeddings, GeminiEmbeddings
 from instrumentation.providers.exchange import Exchange
 from instrumentation.providers.gemini import Gemini
@@ -42,8 +42,7 @@ class Wire:
     def open(self, route: Route, host: str, path: str, body: bytes, signed: bool = False) -> Exchange | None:
         """None if the body shows that this isn't a model request after all. A `signed` body is never changed."""
         format, document = _FORMATS[route.label], parse(body)
-        is_object = type(document) is dict
-        if not (route.sure or (is_object and format.recognises(document))):
+        if not (route.sure or (type(document) is dict and format.recognises(document))):
             return None
         key = host, path, _name_in(document)
         target = self._targets.get(key)
@@ -51,12 +50,7 @@ class Wire:
             if len(self._targets) >= _MOST_TARGETS:
                 self._targets.clear()
             target = self._targets[key] = Target(self._prices, self._memory, route, *key)
-        if is_object:
-            try:
-                return format(target, body, document, signed)
-            except MALFORMED:
-                pass
-        return format.unreadable(target, body)
+        return format(target, body, document, signed)
 
     def model_name(self, route: Route, body: bytes) -> str:
         """The model that a request names, or "unknown"."""

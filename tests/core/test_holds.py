@@ -9,6 +9,10 @@ import pytest
 
 import instrumentation as rb
 from instrumentation.core.admission import Admission
+from instrumentation.core.context import locate
+from instrumentation.core.model_admission import ModelAdmission
+from instrumentation.core.model_hold import ModelHold
+from instrumentation.core.request import ModelRequest
 from tests.support.calls import call, heard, refusal, start, until_refused, use_tool, waiting
 from tests.support.programs import wait_for
 
@@ -280,7 +284,7 @@ def test_the_notice_says_what_is_left(clock):
 
 
 @pytest.mark.parametrize(("max_wait", "seconds"), [(120, 4), (8, 1), (1, 0.5)])
-def test_calls_in_a_long_queue_look_seldom_unless_a_paid_tool_waits_too(monkeypatch, clock, max_wait, seconds):
+def test_calls_in_a_long_queue_look_seldom_unless_they_hold_others_up(monkeypatch, clock, max_wait, seconds):
     def sleep(admission, queue):
         sleeps[bool(admission.place.call), len(queue.waiters)] = chosen = original(admission, queue)
         return chosen
@@ -298,6 +302,9 @@ def test_calls_in_a_long_queue_look_seldom_unless_a_paid_tool_waits_too(monkeypa
         branches = asyncio.gather(*(one() for _ in range(201)), in_a_paid_tool())
         while (True, 201) not in sleeps:
             await asyncio.sleep(0)
+        blocking = ModelAdmission(ModelHold(locate(), ModelRequest("gpt-4o", None, 0, 600)), through_gate=False)
+        blocking.blocked_loops.append(asyncio.get_running_loop())  # As for a sync call made here.
+        assert original(blocking, run.account) == 0.5
         go_on.set()
         await branches
 

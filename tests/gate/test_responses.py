@@ -1,10 +1,13 @@
 """A request or a response that has been through the gate still works as the HTTP library's own does."""
 
 import asyncio
+import copy
+import functools
 import gc
 import gzip
 import json
 import pickle
+import sys
 import threading
 import weakref
 from decimal import Decimal
@@ -72,21 +75,26 @@ def test_a_reply_that_a_hook_rewrites_is_read_as_rewritten(http, run):
     assert response.json() == {"mended": True}
 
 
-def test_the_applications_own_parser_stays(http, run):
+def test_the_applications_own_parser_stays(http, run, monkeypatch):
     class Own(http.Response):
         def json(self):
             return "own"
 
     assert post(http, lambda request: Own(200, content=BODY)).json() == "own"
+    monkeypatch.setattr(http.Response, "json", functools.wraps(http.Response.json)(lambda self: "patched"))
+    assert post(http, lambda request: http.Response(200, content=BODY)).json() == "patched"
 
 
-def test_a_reply_that_has_been_read_is_freed_without_the_collector(run):
+def test_a_copy_of_a_response_reads_its_own_content(http, run):
+    mended = copy.copy(post(http, lambda request: http.Response(200, content=BODY)))
+    mended._content = b"[]"
+    assert mended.json() == []
+
+
+def test_a_reply_is_freed_without_the_collector(run):
     gc.disable()
     try:
-        response = post(httpx2, lambda request: httpx2.Response(200, content=BODY))
-        response.json()
-        alive = weakref.ref(response)
-        del response
+        alive = weakref.ref(post(httpx2, lambda request: httpx2.Response(200, content=BODY)))
         assert alive() is None
     finally:
         gc.enable()
@@ -105,7 +113,9 @@ def test_our_parser_agrees_with_the_standard_librarys(fields):
 
 @pytest.mark.parametrize(("asked", "content"), [(ASKED, BODY), (STREAMED, PIECE + END)])
 def test_a_response_can_be_pickled(http, run, asked, content):
-    restored = pickle.loads(pickle.dumps(post(http, lambda request: http.Response(200, content=content), asked)))
+    pickled = pickle.dumps(post(http, lambda request: http.Response(200, content=content), asked))
+    restored = pickle.loads(pickled)
+    assert b"instrumentation" not in pickled
     assert (type(restored), restored.status_code, restored.content) == (http.Response, 200, content)
     assert asked is STREAMED or restored.json() == json.loads(BODY)
 
@@ -172,6 +182,33 @@ def test_a_stream_is_read_ahead_though_that_was_asked_for_in_the_middle_of_a_rea
         go_on.set()
         assert other.result(10).max_output_tokens == 500
         assert first.result(10) + b"".join(chunks) == PIECE + PIECE + END
+
+
+@pytest.mark.parametrize("deadline", [None, "1h"])
+def test_an_interruption_while_a_stream_settles_reaches_the_caller_and_frees_the_connection(deadline):
+    class Events(httpx2.SyncByteStream):
+        closed = False
+
+        def __iter__(self):
+            yield PIECE
+
+        def close(self):
+            self.closed = True
+
+    def exit_at_a_warning(event):
+        if event.event == "warning":
+            sys.exit()
+
+    def read():
+        with httpx2.Client(transport=transport).stream("POST", CHAT, json=STREAMED) as response:
+            response.read()
+
+    events = Events()
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=EVENTS, stream=events))
+    rb.instrument(on_event=exit_at_a_warning)
+    with rb.budget("job", max_tokens=1_100, max_duration=deadline):
+        assert isinstance(start(read).exception(10), SystemExit)
+    wait_for(lambda: events.closed)
 
 
 def test_a_stream_whose_reading_task_is_cancelled_does_not_pass_for_whole():

@@ -240,6 +240,29 @@ def test_prompts_are_kept_briefly_and_within_a_size(call, monkeypatch):
     assert prefixes._shelves == ()
 
 
+@pytest.mark.parametrize("size", [2_000, 20_000])
+@pytest.mark.parametrize("part", ["text", 7, None, ["cache_control"]])
+def test_an_odd_part_beside_a_cache_marker_does_not_void_the_bill(call, size, part):
+    marked = {"type": "text", "text": "x" * size, "cache_control": {"type": "ephemeral"}}
+    exchange = call("chat", host=LOCAL, model="claude-haiku-4-5", messages=[user([marked]), user([part])])
+    reply = exchange.read_reply(b'{"usage": {"prompt_tokens": 500, "completion_tokens": 5}}')
+    assert reply.usage == (500, 0, 0, 5) and not exchange.request.unbounded
+
+
+def test_the_settings_of_a_body_with_unreadable_messages_still_count(call):
+    def cost(**fields):
+        exchange = call("chat", service_tier="priority", **fields)
+        return exchange.read_reply(b'{"usage": {"prompt_tokens": 500, "completion_tokens": 5}}').cost
+
+    unreadable = call("chat", messages=["x"], n=3).request
+    assert unreadable.unbounded and unreadable.choices == 3
+    assert cost(messages=["x"]) == cost()
+
+
+def test_an_empty_body_stays_json(call):
+    assert json.loads(call("chat", raw=b"{}").body(50)) == {"max_completion_tokens": 50}
+
+
 def test_a_conversations_turns_share_their_text(call):
     history = [user(PROSE)]
     for turn in range(3):
