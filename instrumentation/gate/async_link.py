@@ -82,30 +82,33 @@ class _Flow:
             holds.UNREAD[hold] = lambda: loops.call_soon(self._loop, self._read_ahead)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        ready, read, passes = self._ready, self._source.__anext__, self._tap.passes
+        ready, passes = self._ready, self._tap.passes
+        if not (self._pump or self._over):
+            self._reading = True
+            try:
+                async for chunk in self._source:
+                    if not passes(chunk):
+                        chunk = self._tap.feed(chunk)
+                    self._reading = False
+                    if self._wanted_ahead:
+                        self._read_ahead()
+                    if chunk:
+                        yield chunk
+                    if self._pump or self._over:
+                        break
+                    self._reading = True
+                else:
+                    raise StopAsyncIteration
+            except (Exception, asyncio.CancelledError) as error:
+                await self._end(error)
         while True:
-            if ready:
-                item = ready.popleft()
-                if item is None:
-                    return
-                if isinstance(item, BaseException):
-                    raise item
-            elif self._pump:
+            while not ready:
                 self._arrived.clear()
                 await self._arrived.wait()
-                continue
-            else:
-                self._reading = True
-                try:
-                    item = await read()
-                    if not passes(item):
-                        item = self._tap.feed(item)
-                except (Exception, asyncio.CancelledError) as error:
-                    await self._end(error)
-                    continue
-                self._reading = False
-                if self._wanted_ahead:
-                    self._read_ahead()
+            if (item := ready.popleft()) is None:
+                return
+            if isinstance(item, BaseException):
+                raise item
             if item:
                 yield item
 

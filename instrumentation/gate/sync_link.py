@@ -80,16 +80,18 @@ class SyncLink(Link):
 class _Flow:
     """The caller reads a stream's chunks itself, until a thread reads ahead of it into a queue.
 
-    Only whoever has taken the one item out of `_free` may read the source or close the response. That is a lock which
-    nobody waits for, and a real one would add a third to the cost of a chunk.
+    Only whoever has deleted `_free` may read the source or close the response. That is a lock which nobody waits for:
+    a real one would add a third to the cost of a chunk.
     """
+
+    __slots__ = ("_ahead", "_free", "_over", "_ready", "_response", "_source", "_tap", "_wanted")
 
     def __init__(self, response: Any, tap: Tap) -> None:
         self._response = response
         self._tap = tap
         self._source: Iterator[bytes] = iter(response.stream if is_plain(response) else response.iter_bytes())
         self._ready: SimpleQueue[bytes | BaseException | None] = SimpleQueue()
-        self._free = [None]
+        self._free = True
         self._wanted = False  # Whoever frees the source must pass it on: to be read ahead, or closed.
         self._ahead = self._over = False
         hold = tap.hold
@@ -101,11 +103,11 @@ class _Flow:
             holds.UNREAD[hold] = self.read_ahead
 
     def __iter__(self) -> Iterator[bytes]:
-        source, free, passes = self._source, self._free, self._tap.passes
+        source, passes = self._source, self._tap.passes
         while not self._ahead:
             try:
-                del free[0]  # Not `pop`: Ctrl-C can land after any call, and the item would be lost.
-            except IndexError:
+                del self._free  # Not `_take_source`: Ctrl-C can land after any call.
+            except AttributeError:
                 break
             try:
                 chunk = next(source)
@@ -114,7 +116,7 @@ class _Flow:
             except BaseException as error:
                 self._end(error)
                 break
-            free += (None,)
+            self._free = True
             if self._wanted:
                 with suppress(RuntimeError):  # There is no thread to be had, so the caller goes on reading.
                     self._pass_on()
@@ -140,8 +142,8 @@ class _Flow:
 
     def _take_source(self) -> bool:
         try:
-            del self._free[0]
-        except IndexError:
+            del self._free
+        except AttributeError:
             return False
         return True
 
@@ -149,7 +151,7 @@ class _Flow:
         if self._over:
             if self._take_source():
                 self._response.close()
-        elif self._free:
+        elif hasattr(self, "_free"):
             threading.Thread(target=self._pump, name="runbudget-stream", daemon=True).start()
             self._ahead = True  # Only now, or a failed start would leave the caller waiting.
 

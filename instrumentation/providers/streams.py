@@ -43,10 +43,7 @@ class Summary:
 class StreamFormat(Protocol):
     @property
     def notable(self) -> re.Pattern[bytes]:
-        """Matches somewhere in each event that `fold` must see.
-
-        To be quick, it must start with a fixed character. It must neither match a "{" nor look past one.
-        """
+        """Matches somewhere in each event that `fold` must see. To be quick, it must start with a fixed character."""
 
     def fold(self, summary: Summary, event: Json) -> Verdict:
         """Takes in a notable event."""
@@ -72,7 +69,6 @@ class Reader:
         self._is_json: bool | None = None
         self._gave_up = False
         self._passes_until = 0  # A size. It is 0 except between events, with nothing kept back.
-        self._opening = b"{"  # Events mostly begin alike, and what they share needs searching only once.
         self._buffer = bytearray()
         self._kept: list[bytes] = []
         self._end = bytearray()
@@ -99,18 +95,11 @@ class Reader:
         return reply
 
     def passes(self, chunk: bytes) -> bool:
-        if self._size >= self._passes_until or not chunk.endswith(_JSON_EVENT_ENDS):
-            return False
-        if chunk.startswith(self._opening):
-            if self._notable.search(chunk, len(self._opening)):
-                return False
-        elif self._notable.search(chunk):
-            return False
-        else:
-            self._opening = chunk[: chunk.rfind(b"{") + 1] or self._opening
-        self._size += len(chunk)
-        self._unread.append(chunk)
-        return True
+        if self._size < self._passes_until and chunk.endswith(_JSON_EVENT_ENDS) and not self._notable.search(chunk):
+            self._size += len(chunk)
+            self._unread.append(chunk)
+            return True
+        return False
 
     def feed(self, chunk: bytes) -> bytes:
         if self._size >= self._skim_at:

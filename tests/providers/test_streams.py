@@ -94,13 +94,12 @@ def test_a_stream_cut_at_any_byte_has_its_final_usage_or_none(reader, api):
         assert each.reply.usage in (None, (40, 0, 0, 60))
 
 
-@pytest.mark.parametrize("text", ["a", "{", 'a {"usa'])
-def test_an_event_that_begins_like_those_before_it_is_still_searched(reader, text):
-    each, ordinary = reader("chat"), sse(delta(text))
-    each.feed(ordinary)
-    assert each.passes(ordinary) and each.passes(ordinary) and each.passes(sse(delta("b", index=1)))
-    assert each.passes(ordinary)
-    for notable in (delta(text, "stop"), {**delta(text), **USAGE}, {"error": "x", **delta(text)}):
+def test_only_an_event_that_says_nothing_of_the_bill_passes_unparsed(reader):
+    each = reader("chat")
+    each.feed(sse(delta("a")))
+    for text in ("a", "reason", "the usage", "an error"):
+        assert each.passes(sse(delta(text)))
+    for notable in (delta("a", "stop"), {**delta("a"), **USAGE}, {"error": "x", **delta("a")}):
         assert not each.passes(sse(notable))
 
 
