@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from functools import partial
+from pydoc_data.topics import topics
 
 import httpx2
 import openai
@@ -12,6 +13,7 @@ import instrumentation as rb
 from benchmarks.timing import microseconds, ratio, report, rounds, telemetry_on
 
 SENTENCE = "The adjuster found water damage in the basement, and asked for the plumber's invoice. "
+PROSE = "".join(topics.values())  # Python's own help: it has newlines, quotes and some text outside ASCII.
 HEAD = {"id": "chatcmpl-1", "created": 1, "model": "gpt-4o-2024-08-06"}
 USAGE = {"prompt_tokens": 400, "completion_tokens": 20, "total_tokens": 420}
 UNGATED = {http: http._transport_for_url for http in (httpx2.Client, httpx2.AsyncClient)}  # Before the gate wraps it.
@@ -31,12 +33,13 @@ def replying(usage):
     return lambda request: httpx2.Response(200, headers={"content-type": "application/json"}, content=reply)
 
 
-def text_of(size):
-    return (SENTENCE * (size // len(SENTENCE) + 1))[:size]
+def text_of(size, source=SENTENCE):
+    return (source * (size // len(source) + 1))[:size]
 
 
-def whole_call(size, messages, gated, is_async=False):
-    create, text, turns = create_for(replying(USAGE), gated, is_async), text_of(size // messages), itertools.count()
+def whole_call(size, messages, gated, is_async=False, source=SENTENCE):
+    create, text = create_for(replying(USAGE), gated, is_async), text_of(size // messages, source)
+    turns = itertools.count()
     history = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn in range(messages - 1)]
     # The last message differs each time, so that nothing can be answered from memory.
     return lambda: create(messages=[*history, {"role": "user", "content": f"{next(turns)} {text}"}])
@@ -118,6 +121,8 @@ if __name__ == "__main__":
         compare("a 2 KB call, async", "13%", small, 50, 101, is_async=True)
         compare("a 400 KB call of 201 messages", "13%", partial(whole_call, 400_000, 201), 10, 101)
         compare("a 400 KB call of one message", "13%", partial(whole_call, 400_000, 1), 10, 201)
+        compare("400 KB of prose in 201 messages", "13%", partial(whole_call, 400_000, 201, source=PROSE), 10, 101)
+        compare("400 KB of prose in one message", "13%", partial(whole_call, 400_000, 1, source=PROSE), 10, 101)
         compare("reading a 2,000-chunk stream", "10%", stream, 1, 61)
         compare("reading a 2,000-chunk stream, async", "10%", stream, 1, 61, is_async=True)
         compare("a 40 KB call of 21 messages", "none", partial(whole_call, 40_000, 21), 20, 101)
