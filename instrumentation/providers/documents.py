@@ -26,7 +26,7 @@ _SLICE = 1024  # Normalising takes quadratic time on a long run of combining mar
 def parse(content: bytes) -> Any:
     """None if it isn't JSON."""
     try:
-        return from_json(content, cache_mode=False)
+        return from_json(content, cache_mode=len(content) >= _LARGE_BODY and "keys")  # Values may be prompts.
     except ValueError:
         return None
 
