@@ -263,6 +263,17 @@ def test_an_empty_body_stays_json(call):
     assert json.loads(call("chat", raw=b"{}").body(50)) == {"max_completion_tokens": 50}
 
 
+@pytest.mark.parametrize("api", ["chat", "messages"])
+def test_a_conversation_that_is_first_seen_long_is_counted_too(call, api):
+    def marked(text):
+        return user([{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}])
+
+    history, last = [user(f"{turn} {PROSE}") for turn in range(20)], marked if api == "messages" else user
+    answer(call(api, messages=[*history, last("so?")]), 4000)
+    assert call(api, messages=[user("!"), *history[1:], user("so?"), last("and?")]).request.input_tokens > len(PROSE)
+    assert 4000 < call(api, messages=[*history, user("so?"), last("and?")]).request.input_tokens < 4300
+
+
 def test_a_conversations_turns_share_their_text(call):
     history = [user(PROSE)]
     for turn in range(3):
