@@ -22,6 +22,7 @@ _tasks: set[asyncio.Task[None]] = set()  # A loop keeps only weak references to 
 
 class AsyncLink(Link):
     __slots__ = ()
+    suspends = True
 
     async def body(self, request: Any) -> bytes:
         return await request.aread()  # type: ignore[no-any-return]

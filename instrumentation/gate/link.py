@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from instrumentation.gate.tap import Tap
 
 T = TypeVar("T")
+Fetched = tuple[Any, bytes | None]  # A response, and its body unless that is a stream.
 
 # The provider may well have finished the work behind these. Other error statuses are not billed.
 GATEWAY_TIMEOUTS = (504, 524)
+EVENT_STREAM = "text/event-stream"
 _PHASES = ("connect", "write", "read", "pool")
 
 _new = object.__new__  # The library's constructors would check and copy everything again.
@@ -27,6 +29,7 @@ class Link:
     """Requests and responses are those of `library`, which is httpx or httpx2. A sync link's methods never suspend."""
 
     __slots__ = ("library", "transport")
+    suspends = False  # If not, `fetch` spares itself the coroutine of `send`.
 
     def __init__(self, library: ModuleType, transport: Any) -> None:
         self.library = library
@@ -57,6 +60,14 @@ class Link:
         """A byte stream that passes the response's decoded body through the tap."""
         raise NotImplementedError
 
+    async def fetch(self, request: Any, streamed: bool) -> Fetched:
+        response = await self.send(request) if self.suspends else self.transport.handle_request(request)
+        if response.status_code >= 300:
+            return response, await self._read_error(response)
+        if streamed or header(response, b"content-type").startswith(EVENT_STREAM):
+            return response, None
+        return response, response._content if response.is_closed else await self.read(response)
+
     async def read(self, response: Any) -> bytes:
         """The decoded body. The response is left as if unread."""
         if response.is_closed:
@@ -67,7 +78,7 @@ class Link:
             return self.library.Response(200, headers={"content-encoding": encoding}, content=raw).content  # type: ignore[no-any-return]
         return raw
 
-    async def read_error(self, response: Any) -> bytes:
+    async def _read_error(self, response: Any) -> bytes:
         """The status says what it cost. If the body breaks off, the SDK meets that as it would without us."""
         try:
             return await self.read(response)
@@ -78,7 +89,7 @@ class Link:
     def copy(self, request: Any, body: bytes, timeout: float | None = None) -> Any:
         """The request with another body. `timeout` shortens its timeouts."""
         library = self.library
-        copy, headers, stream = _new(type(request)), _new(library.Headers), _new(library.ByteStream)
+        copy, headers, stream = _new(type(request)), _new(type(request.headers)), _new(library.ByteStream)
         copy.__dict__ = {**request.__dict__, "headers": headers, "stream": stream, "_content": body}
         stream._stream = body
         headers._encoding = request.headers._encoding

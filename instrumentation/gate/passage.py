@@ -10,7 +10,7 @@ from instrumentation.core.errors import BudgetExhausted
 from instrumentation.core.model_admission import ModelAdmission
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.gate import background, counting, responses, unmetered
-from instrumentation.gate.link import GATEWAY_TIMEOUTS, Link, header
+from instrumentation.gate.link import EVENT_STREAM, GATEWAY_TIMEOUTS, Fetched, Link, header
 from instrumentation.gate.resends import SENDING, Sending
 from instrumentation.gate.tap import Tap, account_for
 from instrumentation.pricing import PriceBook
@@ -20,7 +20,6 @@ from instrumentation.providers import Exchange, Route, Wire
 TIMEOUT_SLACK = 0.05
 
 Destination = tuple[Route, str, str]  # With the host and the path.
-_Fetched = tuple[Any, bytes | None]  # A response, and its body unless that is a stream.
 
 wire = Wire(PriceBook())  # `install` replaces it.
 
@@ -77,7 +76,7 @@ async def _call(link: Link, request: Any, place: Place, exchange: Exchange) -> A
                     response, content = await _fetch_in_time(link, request, body, exchange, hold)
                 else:
                     outgoing = request if body is request._content else link.copy(request, body)
-                    response, content = await _fetch(link, outgoing, exchange)
+                    response, content = await link.fetch(outgoing, exchange.request.streamed)
             finally:
                 SENDING.reset(token)
             if content is None:
@@ -109,26 +108,17 @@ async def _admit(link: Link, request: Any, exchange: Exchange, hold: ModelHold, 
         raise
 
 
-async def _fetch_in_time(link: Link, request: Any, body: bytes, exchange: Exchange, hold: ModelHold) -> _Fetched:
-    left, watch = hold.deadline()
+async def _fetch_in_time(link: Link, request: Any, body: bytes, exchange: Exchange, hold: ModelHold) -> Fetched:
+    (left, watch), streamed = hold.deadline(), exchange.request.streamed
     if watch is None:
-        return await _fetch(link, request if body is request._content else link.copy(request, body), exchange)
-    fetching = _fetch(link, link.copy(request, body, max(left, 0) + TIMEOUT_SLACK), exchange)
+        return await link.fetch(request if body is request._content else link.copy(request, body), streamed)
+    fetching = link.fetch(link.copy(request, body, max(left, 0) + TIMEOUT_SLACK), streamed)
     try:
         return await link.until_deadline(hold, fetching, partial(_arrived_late, link, hold, exchange))
     except link.library.TimeoutException:
         if hold.deadline()[0] > 0:
             raise
     raise hold.cut_off(watch)
-
-
-async def _fetch(link: Link, request: Any, exchange: Exchange) -> _Fetched:
-    response = await link.send(request)
-    if response.status_code >= 300:
-        return response, await link.read_error(response)
-    if exchange.request.streamed or _is_stream(response):
-        return response, None
-    return response, response._content if response.is_closed else await link.read(response)
 
 
 def _account(link: Link, hold: ModelHold, exchange: Exchange, response: Any, content: bytes) -> bool:
@@ -141,7 +131,7 @@ def _account(link: Link, hold: ModelHold, exchange: Exchange, response: Any, con
     return False
 
 
-def _arrived_late(link: Link, hold: ModelHold, exchange: Exchange, fetched: _Fetched) -> None:
+def _arrived_late(link: Link, hold: ModelHold, exchange: Exchange, fetched: Fetched) -> None:
     response, content = fetched
     response.close() if content is None else _account(link, hold, exchange, response, content)
 
@@ -154,7 +144,7 @@ async def _retrieval(link: Link, request: Any, route: Route) -> Any:
     if found is None or response.status_code >= 300:
         return response
     hold, exchange = found
-    if _is_stream(response):
+    if header(response, b"content-type").startswith(EVENT_STREAM):
         now = hold.run.watch.clock.monotonic()
         return link.tapped(response, Tap(hold, exchange, header(response, b"content-type"), passive=True, sent=now))
     content = await link.read(response)
@@ -165,7 +155,3 @@ async def _retrieval(link: Link, request: Any, route: Route) -> Any:
     if was_cut:
         raise hold.cut_short(exchange.partial(content, streamed=False))
     return response
-
-
-def _is_stream(response: Any) -> bool:
-    return header(response, b"content-type").startswith("text/event-stream")

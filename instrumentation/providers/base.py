@@ -114,7 +114,8 @@ class FormatExchange:
         if self.extra_tokens:
             input.refer_to(self.extra_tokens)
         server_work, countable = self.server_work, endpoint.family.vocabulary is not None
-        target.prefixes.expire()
+        if target.prefixes.shelves:
+            target.prefixes.expire()
         large = input.bound > _SMALL_INPUT or input.unbounded
         # A small input that can be counted here needs no provider's count.
         if (large or not countable) and self.reusable and not server_work:
@@ -133,7 +134,8 @@ class FormatExchange:
         if self._signed or not endpoint.takes_cap:
             request.cappable = False
         if card := target.card:
-            request.price = self._dearest(card, input)
+            usual = not (server_work or input.kinds or card.charges_writes) and self.tier is self.regional is None
+            request.price = target.usual_prices[endpoint.may_be_premium] if usual else self._dearest(card, input)
             if server_work or card.charges_requests:
                 request.fees = card.fee(self.web_searches, self.file_searches)
         if "background" in document:

@@ -99,10 +99,10 @@ class Prefixes:
     """Recent conversations, on a newer and an older shelf. Comparing them costs a tenth of what hashing them would."""
 
     def __init__(self) -> None:
-        self._shelves: tuple[_Shelf, ...] = ()
+        self.shelves: tuple[_Shelf, ...] = ()
 
     def find(self, endpoint: Endpoint, items: list[Any], settings: Json) -> Prefix | None:
-        for shelf in self._shelves:
+        for shelf in self.shelves:
             for length in sorted(shelf.by_length, reverse=True):
                 if length <= len(items) and (prefixes := shelf.by_length[length].get(_glance(items[length - 1]))):
                     start = items[:length]
@@ -114,7 +114,7 @@ class Prefixes:
     def add(self, prefix: Prefix, items: list[Any], size: int) -> None:
         if size > _SHELF_BYTES:
             return
-        shelves = self._shelves
+        shelves = self.shelves
         shelf = shelves[0] if shelves else None
         if (
             shelf is None
@@ -122,15 +122,15 @@ class Prefixes:
             or shelf.size + size > _SHELF_BYTES
             or shelf.expires - monotonic() < _PREFIX_SECONDS / 2
         ):
-            self._shelves = (shelf := _Shelf(), *shelves[:1])
+            self.shelves = (shelf := _Shelf(), *shelves[:1])
         shelf.count += 1
         shelf.size += size
         shelf.by_length.setdefault(len(items), {}).setdefault(_glance(items[-1]), []).append(prefix)
 
     def expire(self) -> None:
-        shelves = self._shelves
+        shelves = self.shelves
         if shelves and shelves[-1].expires < (now := monotonic()):
-            self._shelves = tuple(shelf for shelf in shelves if shelf.expires >= now)
+            self.shelves = tuple(shelf for shelf in shelves if shelf.expires >= now)
 
 
 def _glance(item: Any) -> object:

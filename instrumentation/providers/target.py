@@ -22,6 +22,8 @@ class Target:
             self.model = model = route.model
         self.card, self.expires = prices.quote(model, host)
         self.endpoint = memory.endpoint(host, route.label, model, self.card.model if self.card else "")
+        if card := self.card:  # For plain text that names no tier or region, by `endpoint.may_be_premium`.
+            self.usual_prices = card.ceiling("", False, ()), card.ceiling("auto", self.endpoint.may_be_pinned, ())
         self.prefixes, self.stored = memory.prefixes, memory.stored
         self._prices = prices
         self._named = {model: self.card}

@@ -234,10 +234,10 @@ def test_prompts_are_kept_briefly_and_within_a_size(call, monkeypatch):
     for number in range(60):
         answer(call("chat", messages=[user(f"{number}{DATA}")]), 9)
     prefixes = call.wire._memory.prefixes
-    assert 0 < sum(shelf.size for shelf in prefixes._shelves) <= 16 * 2**20 < 60 * len(DATA)
+    assert 0 < sum(shelf.size for shelf in prefixes.shelves) <= 16 * 2**20 < 60 * len(DATA)
     monkeypatch.setattr("instrumentation.providers.memory.monotonic", lambda: float("inf"))
     call("chat")
-    assert prefixes._shelves == ()
+    assert prefixes.shelves == ()
 
 
 @pytest.mark.parametrize("size", [2_000, 20_000])
@@ -274,12 +274,21 @@ def test_a_conversation_that_is_first_seen_long_is_counted_too(call, api):
     assert 4000 < call(api, messages=[*history, user("so?"), last("and?")]).request.input_tokens < 4300
 
 
+@pytest.mark.parametrize("model", ["gpt-4o", "gpt-5.4", "claude-opus-4-6", "deepseek-chat", "prod"])
+@pytest.mark.parametrize("host", ["api.openai.com", LOCAL])
+def test_the_price_kept_for_a_plain_request_is_the_one_that_would_be_worked_out(call, host, model):
+    for _ in range(2):  # A reply shows whether the account's default rates are dearer.
+        exchange = call("chat", host=host, model=model)
+        assert exchange.request.price is exchange._dearest(exchange.target.card, exchange._input)
+        answer(exchange, 9)
+
+
 def test_a_conversations_turns_share_their_text(call):
     history = [user(PROSE)]
     for turn in range(3):
         answer(call("chat", messages=history), 4000 + turn)
         history = [*history, user("more")]
-    (shelf,) = call.wire._memory.prefixes._shelves
+    (shelf,) = call.wire._memory.prefixes.shelves
     kept = [prefix for alike in shelf.by_length.values() for prefixes in alike.values() for prefix in prefixes]
     assert len(kept) == 3 and len({id(prefix.items[0]["content"]) for prefix in kept}) == 1
 
