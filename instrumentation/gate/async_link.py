@@ -195,6 +195,7 @@ def _stream_class(library: ModuleType) -> Any:
             await self._flow.aclose()
 
         def __del__(self) -> None:
-            self._flow.abandon()
+            if hasattr(self, "_flow"):  # Ctrl-C may have come before `__init__`.
+                self._flow.abandon()
 
     return TappedStream

@@ -215,6 +215,8 @@ def _stream_class(library: ModuleType) -> Any:
         def close(self) -> None:
             self._flow.close()
 
-        __del__ = close
+        def __del__(self) -> None:
+            if hasattr(self, "_flow"):  # Ctrl-C may have come before `__init__`.
+                self._flow.close()
 
     return TappedStream

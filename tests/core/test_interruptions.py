@@ -2,15 +2,18 @@
 
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 
+import httpx2
 import pytest
 from prometheus_client import CollectorRegistry
 
 import instrumentation as rb
 from instrumentation.core import runtime
 from instrumentation.core.ledger import Account
+from instrumentation.gate import async_link, sync_link
 from instrumentation.ledgers.owner import Owner
 from tests.support.calls import call, start
 from tests.support.clients import APIS
@@ -98,3 +101,11 @@ def test_entries_are_kept_though_gathering_their_batch_is_interrupted(tmp_path, 
     rb.instrument(ledger=url)
     with rb.resume("job-1") as again:
         assert again.spent.tokens == 7
+
+
+@pytest.mark.parametrize("link", [sync_link, async_link])
+def test_a_stream_whose_making_was_interrupted_is_dropped_quietly(link, monkeypatch):
+    errors = []
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    object.__new__(link._stream_class(httpx2))  # As after Ctrl-C on entry to `__init__`.
+    assert errors == []
