@@ -9,6 +9,7 @@ from instrumentation.core.context import Place, locate
 from instrumentation.core.errors import BudgetExhausted
 from instrumentation.core.model_admission import ModelAdmission
 from instrumentation.core.model_hold import ModelHold
+from instrumentation.core.watch import Watch
 from instrumentation.gate import background, counting, responses, unmetered
 from instrumentation.gate.link import EVENT_STREAM, GATEWAY_TIMEOUTS, Fetched, Link, header
 from instrumentation.gate.resends import SENDING, Sending
@@ -72,8 +73,9 @@ async def _call(link: Link, request: Any, place: Place, exchange: Exchange) -> A
             body = request._content if passive else exchange.body(hold.cap)
             token = SENDING.set(Sending(body, hold))
             try:
-                if run.latest_chain.enforced.timed:
-                    response, content = await _fetch_in_time(link, request, body, exchange, hold)
+                left, watch = hold.deadline() if run.latest_chain.enforced.timed else (0.0, None)
+                if watch:
+                    response, content = await _fetch_in_time(link, request, body, exchange, hold, left, watch)
                 else:
                     outgoing = request if body is request._content else link.copy(request, body)
                     response, content = await link.fetch(outgoing, exchange.request.streamed)
@@ -108,11 +110,10 @@ async def _admit(link: Link, request: Any, exchange: Exchange, hold: ModelHold, 
         raise
 
 
-async def _fetch_in_time(link: Link, request: Any, body: bytes, exchange: Exchange, hold: ModelHold) -> Fetched:
-    (left, watch), streamed = hold.deadline(), exchange.request.streamed
-    if watch is None:
-        return await link.fetch(request if body is request._content else link.copy(request, body), streamed)
-    fetching = link.fetch(link.copy(request, body, max(left, 0) + TIMEOUT_SLACK), streamed)
+async def _fetch_in_time(
+    link: Link, request: Any, body: bytes, exchange: Exchange, hold: ModelHold, left: float, watch: Watch
+) -> Fetched:
+    fetching = link.fetch(link.copy(request, body, max(left, 0) + TIMEOUT_SLACK), exchange.request.streamed)
     try:
         return await link.until_deadline(hold, fetching, partial(_arrived_late, link, hold, exchange))
     except link.library.TimeoutException:
@@ -144,9 +145,9 @@ async def _retrieval(link: Link, request: Any, route: Route) -> Any:
     if found is None or response.status_code >= 300:
         return response
     hold, exchange = found
-    if header(response, b"content-type").startswith(EVENT_STREAM):
+    if (content_type := header(response, b"content-type")).startswith(EVENT_STREAM):
         now = hold.run.watch.clock.monotonic()
-        return link.tapped(response, Tap(hold, exchange, header(response, b"content-type"), passive=True, sent=now))
+        return link.tapped(response, Tap(hold, exchange, content_type, passive=True, sent=now))
     content = await link.read(response)
     reply = exchange.read_reply(content)
     was_cut = account_for(hold, exchange, reply)

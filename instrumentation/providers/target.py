@@ -26,15 +26,15 @@ class Target:
             self.usual_prices = card.ceiling("", False, ()), card.ceiling("auto", self.endpoint.may_be_pinned, ())
         self.prefixes, self.stored = memory.prefixes, memory.stored
         self._prices = prices
-        self._named = {model: self.card}
+        self._named: dict[str, Card] = {}  # Other names that replies give it, such as a dated one.
 
     def card_for(self, name: Any, *, is_main: bool = True) -> Card | None:
         """The price of a model that a reply names. A call in flight when that changes may get either."""
-        if type(name) is not str:
+        if type(name) is not str or name == self.model:
             return self.card
         if is_main and name in self._named:
             return self._named[name]
-        if name == self.model or (is_main and self.card and self.card.configured):
+        if is_main and self.card and self.card.configured:
             return self.card
         card, expires = self._prices.quote(name, self.endpoint.host)
         if is_main and card and len(self._named) < _MOST_NAMES:

@@ -15,6 +15,7 @@ from instrumentation.testing import Reply, ScriptedProvider
 from tests.support.calls import call, heard, refusal, start
 from tests.support.clients import APIS
 from tests.support.programs import wait_for
+from tests.support.streams import WatchedStream
 
 chat, responses = APIS["chat"], APIS["responses"]
 CHAT = "https://api.openai.com/v1/chat/completions"
@@ -112,16 +113,7 @@ def test_a_bill_above_its_hold_is_reported_also_after_the_run_has_closed(events)
 
 
 def test_a_collected_stream_frees_its_connection_though_every_later_call_fits():
-    class Body(httpx2.SyncByteStream):
-        closed = False
-
-        def __iter__(self):
-            yield PIECE
-
-        def close(self):
-            self.closed = True
-
-    body = Body()
+    body = WatchedStream(PIECE)
     with mocked(lambda request: httpx2.Response(200, headers=EVENTS, stream=body)) as client, rb.budget("job"):
         cycle = [open_stream(client)]
         cycle.append(cycle)  # As in the SDKs' own streams.

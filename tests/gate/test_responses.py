@@ -22,6 +22,7 @@ import instrumentation as rb
 from instrumentation.providers.documents import parse
 from tests.support.calls import call, start
 from tests.support.programs import wait_for
+from tests.support.streams import WatchedStream
 
 CHAT = "https://api.openai.com/v1/chat/completions"
 ASKED = {"model": "gpt-4o", "messages": [{"role": "user", "content": "hi"}]}
@@ -186,15 +187,6 @@ def test_a_stream_is_read_ahead_though_that_was_asked_for_in_the_middle_of_a_rea
 
 @pytest.mark.parametrize("deadline", [None, "1h"])
 def test_an_interruption_while_a_stream_settles_reaches_the_caller_and_frees_the_connection(deadline):
-    class Events(httpx2.SyncByteStream):
-        closed = False
-
-        def __iter__(self):
-            yield PIECE
-
-        def close(self):
-            self.closed = True
-
     def exit_at_a_warning(event):
         if event.event == "warning":
             sys.exit()
@@ -203,7 +195,7 @@ def test_an_interruption_while_a_stream_settles_reaches_the_caller_and_frees_the
         with httpx2.Client(transport=transport).stream("POST", CHAT, json=STREAMED) as response:
             response.read()
 
-    events = Events()
+    events = WatchedStream(PIECE)
     transport = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=EVENTS, stream=events))
     rb.instrument(on_event=exit_at_a_warning)
     with rb.budget("job", max_tokens=1_100, max_duration=deadline):
