@@ -17,6 +17,7 @@ PROSE = "".join(topics.values())  # Python's own help: it has newlines, quotes a
 HEAD = {"id": "chatcmpl-1", "created": 1, "model": "gpt-4o-2024-08-06"}
 USAGE = {"prompt_tokens": 400, "completion_tokens": 20, "total_tokens": 420}
 UNGATED = {http: http._transport_for_url for http in (httpx2.Client, httpx2.AsyncClient)}  # Before the gate wraps it.
+BARE_ENCODER = openai._base_client.openapi_dumps  # The same. All clients share it.
 
 
 def create_for(respond, gated, is_async=False):
@@ -93,8 +94,10 @@ def streamed_call(chunks, gated, is_async=False):
     return async_call if is_async else call
 
 
-def compare(what, target, workload, calls, turns, *, is_async=False, **settings):
-    def repeated(call):
+def compare(what, target, workload, calls, turns, *, is_async=False, parsed=False, **settings):
+    def repeated(gated):
+        call = workload(gated=gated)
+
         def each():
             for _ in range(calls):
                 call()
@@ -103,12 +106,18 @@ def compare(what, target, workload, calls, turns, *, is_async=False, **settings)
             for _ in range(calls):
                 await call()
 
-        return (lambda: runner.run(each_async())) if is_async else each
+        def one_round():
+            ours = openai._base_client.openapi_dumps
+            openai._base_client.openapi_dumps = ours if gated and not parsed else BARE_ENCODER
+            runner.run(each_async()) if is_async else each()
+            openai._base_client.openapi_dumps = ours
+
+        return one_round
 
     limits = {"max_tokens": 10**12, "max_cost": 10**6, **settings}
     workload = partial(workload, is_async=True) if is_async else workload
     with rb.budget("claims", **limits) as run, asyncio.Runner() as runner:
-        theirs, ours = rounds(turns, repeated(workload(gated=False)), repeated(workload(gated=True)))
+        theirs, ours = rounds(turns, repeated(gated=False), repeated(gated=True))
     assert run.spent.model_calls == (turns + 1) * calls and run.spent.tokens and not run.unconfirmed.tokens
     share, bare = ratio(ours, theirs) - 1, microseconds(theirs, calls)
     report(f"time added to {what}", f"{share:.1%}", target, f"{share * bare:,.0f} us on {bare:,.0f} us")
@@ -116,15 +125,17 @@ def compare(what, target, workload, calls, turns, *, is_async=False, **settings)
 
 if __name__ == "__main__":
     small, stream = partial(whole_call, 2_000, 3), partial(streamed_call, 2_000)
+    one_of_prose = partial(whole_call, 400_000, 1, source=PROSE)
     with telemetry_on():
         compare("a 2 KB call", "13%", small, 50, 101)
         compare("a 2 KB call, async", "13%", small, 50, 101, is_async=True)
         compare("a 400 KB call of 201 messages", "13%", partial(whole_call, 400_000, 201), 10, 101)
         compare("a 400 KB call of one message", "13%", partial(whole_call, 400_000, 1), 10, 201)
         compare("400 KB of prose in 201 messages", "13%", partial(whole_call, 400_000, 201, source=PROSE), 10, 101)
-        compare("400 KB of prose in one message", "13%", partial(whole_call, 400_000, 1, source=PROSE), 10, 101)
+        compare("400 KB of prose in one message", "13%", one_of_prose, 10, 101)
         compare("reading a 2,000-chunk stream", "10%", stream, 1, 61)
         compare("reading a 2,000-chunk stream, async", "10%", stream, 1, 61, is_async=True)
         compare("a 40 KB call of 21 messages", "none", partial(whole_call, 40_000, 21), 20, 101)
         compare("an agent's turn, of 4 to 46 KB with tools", "none", agent_turn, 20, 61)
+        compare("400 KB of prose in one message, where it is parsed", "none", one_of_prose, 10, 61, parsed=True)
         compare("a 2 KB call under a deadline", "none", small, 50, 61, max_duration="1h")

@@ -1,6 +1,6 @@
 """The HTTP gate: it sits under the provider SDKs, and admits and settles each request that they send."""
 
-from instrumentation.gate import gemini, passage, seam, threads
+from instrumentation.gate import gemini, originals, passage, seam, threads
 from instrumentation.gate.patches import GateError, Patches
 from instrumentation.pricing import PriceBook
 from instrumentation.providers import Wire
@@ -19,6 +19,7 @@ def install(prices: PriceBook) -> None:
         try:
             seam.install(patches)
             gemini.install(patches)
+            originals.install(patches)
             threads.install(patches)
         except BaseException:
             patches.undo()

@@ -10,7 +10,7 @@ from instrumentation.core.errors import BudgetExhausted
 from instrumentation.core.model_admission import ModelAdmission
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.core.watch import Watch
-from instrumentation.gate import background, counting, responses, unmetered
+from instrumentation.gate import background, counting, originals, responses, unmetered
 from instrumentation.gate.link import EVENT_STREAM, GATEWAY_TIMEOUTS, Fetched, Link, header
 from instrumentation.gate.resends import SENDING, Sending
 from instrumentation.gate.tap import Tap, account_for
@@ -34,15 +34,16 @@ def conduct(link: Link, request: Any, destination: Destination) -> Awaitable[Any
         body = request._content
     except AttributeError:
         return _once_read(link, request, destination)
+    document = originals.take(body)
     place, sending = locate(), SENDING.get()  # A transport may hand a request on to a second client.
     if sending and sending.body == body:
         return link.send(request)
     if place is None:
         if route.sure or b'"model"' in body:
-            runtime.observer.unbudgeted(wire.model_name(route, body))
+            runtime.observer.unbudgeted(wire.model_name(route, body, document))
     elif not (place.call and place.metered_by_hand()):
         signed = host != "api.openai.com" and header(request, b"authorization").startswith("AWS4-")
-        if exchange := wire.open(route, host, path, body, signed):
+        if exchange := wire.open(route, host, path, body, signed, document):
             return _call(link, request, place, exchange)
     return link.send(request)
 

@@ -13,7 +13,7 @@ class GateError(RuntimeError):
 class Patches:
     def __init__(self) -> None:
         self.active = True
-        self._made: list[tuple[type, str, Any, Any]] = []
+        self._made: list[tuple[Any, str, Any, Any]] = []
 
     def wrap(self, owner: type, name: str, around: Callable[..., Any]) -> None:
         """Has `around(original, self, ...)` called in the method's place."""
@@ -27,7 +27,7 @@ class Patches:
 
         self.replace(owner, name, coroutine if iscoroutinefunction(original) else plain)
 
-    def replace(self, owner: type, name: str, method: Callable[..., Any]) -> None:
+    def replace(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         """Once `active` is false, the method must do just what the original does."""
         original = method_of(owner, name)
         setattr(owner, name, wraps(original)(method))

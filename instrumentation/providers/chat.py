@@ -111,7 +111,7 @@ class Chat(FormatExchange):
             ):
                 self.learn(document, prompt, output, premium=False)
                 tokens = prompt - cached, cached, 0, output
-                return Reply(tuple.__new__(Usage, tokens), card.cost(*tokens), True, False, size)
+                return Reply(Usage(*tokens), card.cost(*tokens), True, False, size)
         except MALFORMED:
             pass
         return super().read_document(document, size)

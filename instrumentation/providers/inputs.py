@@ -1,5 +1,6 @@
 """How many tokens a request's input can be: first a cheap bound, and on demand a count."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +40,7 @@ class Input(Survey):
     marked = False  # It has cache markers.
     _conversation: tuple[list[Any], Json] | None = None
     _prefix: Prefix | None = None
+    _new: Survey  # Of the messages after that.
     _carried = 0  # The prefix's tokens, and those of new media and replayed reasoning.
 
     def __init__(self, endpoint: Endpoint, layout: Layout, body: bytes, document: Json, survey: Surveyor) -> None:
@@ -82,7 +84,8 @@ class Input(Survey):
             return
         family = self.family
         self._carried = prefix.input_tokens + family.framing
-        new, size = Survey(family), 0
+        self._new = new = Survey(family)
+        size = 0
         if added := self._items[len(prefix.items) :]:
             survey(added, new)
             self._carried += new.tokens + prefix.output_tokens * new.replays_reasoning
@@ -103,7 +106,7 @@ class Input(Survey):
         if self._prefix is None:
             tokens, known = self._count_all(tokenizer), self.tokens + self._allowance
         else:
-            tokens, known = self._count(tokenizer, self._items[len(self._prefix.items) :], []), self._carried
+            tokens, known = _count(tokenizer, self._new, self._items[len(self._prefix.items) :], []), self._carried
         return min(self.bound, tokens + tokens // 100 + known)
 
     def allow_for_estimate(self, tokens: int) -> int:
@@ -139,11 +142,7 @@ class Input(Survey):
     def _count_all(self, tokenizer: Tokenizer) -> int:
         get = self._document.get
         schemas = [to_text(schema) for key in self._layout.schemas if (schema := get(key))]
-        return self._count(tokenizer, self._items, [*map(get, self._layout.texts), *schemas])
-
-    def _count(self, tokenizer: Tokenizer, items: list[Any], more: list[Any]) -> int:
-        texts = _texts([items, more], set(map(id, self.payloads or ())))
-        return sum(map(tokenizer.count_tokens, texts)) + _ITEM_FRAMING * len(items)
+        return _count(tokenizer, self, self._items, [*map(get, self._layout.texts), *schemas])
 
 
 class _WaryTokenizer(LocalTokenizer):
@@ -174,10 +173,17 @@ def _unmarked(item: Any) -> Any:
     return {**item, "content": blocks[0]["text"] if is_plain else blocks}
 
 
-def _texts(value: Any, media: set[int]) -> Iterator[str]:
-    """All that a model may read of a value."""
+def _count(tokenizer: Tokenizer, found: Survey, items: list[Any], more: list[Any]) -> int:
+    texts = _texts([items, more], Counter(map(id, found.payloads or ())))
+    return sum(map(tokenizer.count_tokens, texts)) + _ITEM_FRAMING * len(items)
+
+
+def _texts(value: Any, media: Counter[int]) -> Iterator[str]:
+    """All that a model may read of a value. One string may stand both as media and as text."""
     if type(value) is str:
-        if id(value) not in media:
+        if media.get(id(value)):
+            media[id(value)] -= 1
+        else:
             yield value
     elif type(value) is list:
         for each in value:

@@ -7,7 +7,7 @@ from instrumentation.providers.anthropic import Messages
 from instrumentation.providers.base import FormatExchange
 from instrumentation.providers.chat import Chat
 from instrumentation.providers.completions import Completions
-from instrumentation.providers.documents import parse
+from instrumentation.providers.documents import Json, parse
 from instrumentation.providers.embeddings import Embeddings, GeminiEmbeddings
 from instrumentation.providers.exchange import Exchange
 from instrumentation.providers.gemini import Gemini
@@ -39,9 +39,11 @@ class Wire:
         self._memory = Memory()
         self._targets: dict[tuple[str, str, str | None], Target] = {}
 
-    def open(self, route: Route, host: str, path: str, body: bytes, signed: bool = False) -> Exchange | None:
+    def open(
+        self, route: Route, host: str, path: str, body: bytes, signed: bool = False, parsed: Json | None = None
+    ) -> Exchange | None:
         """None if the body shows that this isn't a model request after all. A `signed` body is never changed."""
-        format, document = _FORMATS[route.label], parse(body)
+        format, document = _FORMATS[route.label], parsed or parse(body)
         if not (route.sure or (type(document) is dict and format.recognises(document))):
             return None
         key = host, path, _name_in(document)
@@ -52,9 +54,9 @@ class Wire:
             target = self._targets[key] = Target(self._prices, self._memory, route, *key)
         return format(target, body, document, signed)
 
-    def model_name(self, route: Route, body: bytes) -> str:
+    def model_name(self, route: Route, body: bytes, parsed: Json | None = None) -> str:
         """The model that a request names, or "unknown"."""
-        return model_name(route, None if route.model else _name_in(parse(body)))
+        return model_name(route, None if route.model else _name_in(parsed or parse(body)))
 
 
 def _name_in(document: Any) -> str | None:

@@ -188,6 +188,7 @@ def test_uninstrument_puts_everything_back(provider):
         return (
             httpx2.Client._transport_for_url,
             BaseApiClient._use_aiohttp,
+            openai._base_client.openapi_dumps,
             threading.Thread.start,
             ThreadPoolExecutor.submit,
         )
