@@ -104,6 +104,8 @@ class _Flow:
                 await self._end(error)
         while True:
             while not ready:
+                if self._over:  # It has been read before.
+                    return
                 self._arrived.clear()
                 await self._arrived.wait()
             if (item := ready.popleft()) is None:

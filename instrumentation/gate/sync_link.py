@@ -125,6 +125,7 @@ class _Flow:
         while type(item := self._ready.get()) is bytes:
             if item:
                 yield item
+        self._ready.put(None)  # Or a second reading would wait for ever.
         if isinstance(item, BaseException):
             raise item
 

@@ -165,6 +165,39 @@ def test_the_capped_request_is_a_copy_with_all_that_was_put_on_it(http, size):
         assert request.headers["content-length"] == str(len(request.content))
 
 
+def test_headers_of_the_applications_own_class_can_be_copied(http, run):
+    class Redacting(http.Headers):
+        def __init__(self, headers):
+            super().__init__(headers)
+            self.shown = "redacted"
+
+        def __repr__(self):
+            return self.shown
+
+    def answer(request):
+        return http.Response(200, json={**ANSWER, "seen": repr(request.headers)})
+
+    hooks = {"request": [lambda request: setattr(request, "headers", Redacting(request.headers))]}
+    assert post(http, answer, event_hooks=hooks).json()["seen"]
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_duration": "1h"}], ids=["no deadline", "deadline"])
+def test_a_second_reading_of_a_raw_stream_ends_at_once(limits):
+    async def chunks():
+        yield PIECE + END
+
+    async def main():
+        transport = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=EVENTS, content=chunks()))
+        async with httpx2.AsyncClient(transport=transport).stream("POST", CHAT, json=STREAMED) as response:
+            return [b"".join([chunk async for chunk in response.stream]) for _ in range(2)]
+
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, headers=EVENTS, content=iter([PIECE + END])))
+    with rb.budget("job", **limits):
+        assert asyncio.run(asyncio.wait_for(main(), 30)) == [PIECE + END, b""]
+        with httpx2.Client(transport=transport).stream("POST", CHAT, json=STREAMED) as response:
+            assert [b"".join(response.stream) for _ in range(2)] == [PIECE + END, b""]
+
+
 def test_a_stream_is_read_ahead_though_that_was_asked_for_in_the_middle_of_a_read(run):
     reading, go_on = threading.Event(), threading.Event()
 
