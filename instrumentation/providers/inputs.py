@@ -3,17 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from instrumentation.core.request import Tokenizer
-from instrumentation.providers.documents import Json, body_size, parse, to_text, value_size
+from instrumentation.providers.documents import Json, body_size, to_text, value_size
 from instrumentation.providers.memory import Endpoint, Prefix, Prefixes
 from instrumentation.providers.survey import SERVER_STATE, Survey
 from instrumentation.providers.tokens import LocalTokenizer
 
 _SMALLEST_PREFIX = 1024  # Bytes. Below this a counted prefix saves too little to be worth keeping.
-_FEW_MESSAGES = 8
 _MOST_HIDDEN_TOKENS = 4096
 _ITEM_FRAMING = 5  # Tokens around a message, its role included.
 _NOT_INPUT = frozenset(
@@ -48,7 +46,7 @@ class Input(Survey):
         self._endpoint = endpoint
         self._layout = layout
         self._document = document
-        self._body, size = body, len(body)
+        self._size = size = len(body)
         self._hidden = endpoint.hidden_tokens
         items = document.get(layout.conversation)
         self._items = items = items if type(items) is list else [] if items is None else [items]
@@ -76,7 +74,7 @@ class Input(Survey):
 
     def reuse_prefix(self, prefixes: Prefixes, survey: Surveyor) -> None:
         """If the provider has counted the start of this conversation, only the rest needs a bound."""
-        if not self.reusable or self._conversation or len(self._body) < _SMALLEST_PREFIX or not self._items:
+        if not self.reusable or self._conversation or self._size < _SMALLEST_PREFIX or not self._items:
             return
         self._conversation = self._split()
         self._prefix = prefix = prefixes.find(self._endpoint, *self._conversation)
@@ -123,15 +121,11 @@ class Input(Survey):
             endpoint.hidden_tokens = reported
 
     def remember(self, prefixes: Prefixes, input_tokens: int, output_tokens: int) -> None:
-        if len(self._body) < _SMALLEST_PREFIX or not self._items:
-            return
-        items, settings = self._conversation or self._split()
-        source: list[Any] | Callable[[], list[Any]] = items
-        if earlier := self._prefix:  # Share its text, or each turn of a conversation would keep a copy of it all.
-            source, settings = earlier.items + items[len(earlier.items) :], earlier.settings
-        elif len(items) > _FEW_MESSAGES:  # It may not go on here, and its bytes are cheaper to keep than its parts.
-            source = partial(_messages_in, self._body, self._layout.conversation, self.marked)
-        prefixes.add(Prefix(self._endpoint, settings, input_tokens, output_tokens, source), items, len(self._body))
+        if self._size >= _SMALLEST_PREFIX and self._items:
+            items, settings = self._conversation or self._split()
+            if earlier := self._prefix:  # Share its text, or each turn of a conversation would keep a copy of it all.
+                items, settings = earlier.items + items[len(earlier.items) :], earlier.settings
+            prefixes.add(Prefix(self._endpoint, items, settings, input_tokens, output_tokens), self._size)
 
     def _split(self) -> tuple[list[Any], Json]:
         """Its messages, and the rest of what the model reads."""
@@ -150,11 +144,6 @@ class _WaryTokenizer(LocalTokenizer):
 
     def count_tokens(self, text: str, /) -> int:
         return max(super().count_tokens(text), -(-len(text.encode()) // 4))
-
-
-def _messages_in(body: bytes, key: str, marked: bool) -> list[Any]:
-    items = parse(body)[key]
-    return [_unmarked(item) for item in items] if marked else items
 
 
 def _unmarked(item: Any) -> Any:

@@ -1,7 +1,6 @@
 """What is remembered between calls. Each store is bounded and needs no lock: a race can only forget something."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -74,16 +73,10 @@ class Prefix:
     """A conversation that the provider has counted."""
 
     endpoint: Endpoint
+    items: list[Any]
     settings: Json
     input_tokens: int
     output_tokens: int
-    source: list[Any] | Callable[[], list[Any]]  # Its messages, or how to get them if they are ever wanted.
-
-    @property
-    def items(self) -> list[Any]:
-        if callable(source := self.source):
-            self.source = source = source()
-        return source
 
 
 class _Shelf:
@@ -107,11 +100,11 @@ class Prefixes:
                 if length <= len(items) and (prefixes := shelf.by_length[length].get(_glance(items[length - 1]))):
                     start = items[:length]
                     for prefix in prefixes[::-1]:
-                        if prefix.endpoint is endpoint and prefix.settings == settings and prefix.items == start:
+                        if prefix.endpoint is endpoint and prefix.items == start and prefix.settings == settings:
                             return prefix
         return None
 
-    def add(self, prefix: Prefix, items: list[Any], size: int) -> None:
+    def add(self, prefix: Prefix, size: int) -> None:
         if size > _SHELF_BYTES:
             return
         shelves = self.shelves
@@ -125,7 +118,7 @@ class Prefixes:
             self.shelves = (shelf := _Shelf(), *shelves[:1])
         shelf.count += 1
         shelf.size += size
-        shelf.by_length.setdefault(len(items), {}).setdefault(_glance(items[-1]), []).append(prefix)
+        shelf.by_length.setdefault(len(prefix.items), {}).setdefault(_glance(prefix.items[-1]), []).append(prefix)
 
     def expire(self) -> None:
         shelves = self.shelves

@@ -6,7 +6,9 @@ import pytest
 from instrumentation.pricing import PriceBook
 from instrumentation.providers import Wire, route
 
-PRICES = PriceBook({"prod": "gpt-4o-mini"}, now=datetime(2026, 12, 20, tzinfo=UTC).timestamp)
+PRICES = PriceBook(
+    {"prod": "gpt-4o-mini", "claude-prod": "gpt-4o-mini"}, now=datetime(2026, 12, 20, tzinfo=UTC).timestamp
+)
 OPENAI, GOOGLE = "api.openai.com", "generativelanguage.googleapis.com"
 HI = [{"role": "user", "content": "hi"}]
 APIS = {

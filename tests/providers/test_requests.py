@@ -274,7 +274,7 @@ def test_a_conversation_that_is_first_seen_long_is_counted_too(call, api):
     assert 4000 < call(api, messages=[*history, user("so?"), last("and?")]).request.input_tokens < 4300
 
 
-@pytest.mark.parametrize("model", ["gpt-4o", "gpt-5.4", "claude-opus-4-6", "prod"])
+@pytest.mark.parametrize("model", ["gpt-4o", "gpt-5.4", "claude-opus-4-6", "prod", "claude-prod"])
 @pytest.mark.parametrize("host", ["api.openai.com", LOCAL])
 def test_the_price_kept_for_a_plain_request_is_the_one_that_would_be_worked_out(call, host, model):
     for _ in range(2):  # A reply shows whether the account's default rates are dearer.
