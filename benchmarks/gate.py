@@ -1,6 +1,7 @@
 """The time that the gate adds to calls of the real `openai` SDK on a mock transport."""
 
 import asyncio
+import enum
 import itertools
 import json
 from functools import partial
@@ -38,15 +39,16 @@ def text_of(size, source=SENTENCE):
     return (source * (size // len(source) + 1))[:size]
 
 
-def whole_call(size, messages, gated, is_async=False, source=SENTENCE):
+def whole_call(size, messages, gated, is_async=False, source=SENTENCE, plain=True):
     create, text = create_for(replying(USAGE), gated, is_async), text_of(size // messages, source)
     turns = itertools.count()
-    history = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn in range(messages - 1)]
+    history = [{"role": ("user", "assistant")[turn % 2], "content": f"{turn} {text}"} for turn in range(messages - 1)]
+    role = "user" if plain else enum.StrEnum("Role", ["user"]).user  # The gate parses what isn't plain data.
     # The last message differs each time, so that nothing can be answered from memory.
-    return lambda: create(messages=[*history, {"role": "user", "content": f"{next(turns)} {text}"}])
+    return lambda: create(messages=[*history, {"role": role, "content": f"{next(turns)} {text}"}])
 
 
-def agent_turn(gated):
+def agent_turn(gated, earlier_turns=0):
     """Conversations with five tools and cached input, which grow by 2 KB a turn for twenty turns."""
     details = {"prompt_tokens_details": {"cached_tokens": 256}, "completion_tokens_details": {"reasoning_tokens": 0}}
     create, turns, history = create_for(replying(USAGE | details), gated), itertools.count(), []
@@ -54,12 +56,17 @@ def agent_turn(gated):
     functions = [{"name": f"read_{number}", "description": SENTENCE, "parameters": schema} for number in range(5)]
     tools, page = [{"type": "function", "function": function} for function in functions], text_of(2_000)
 
+    def messages_of(turn):
+        asked = {"id": f"call_{turn}", "type": "function", "function": {"name": "read_0", "arguments": '{"page": 1}'}}
+        yield {"role": "assistant", "content": None, "tool_calls": [asked]}
+        yield {"role": "tool", "tool_call_id": asked["id"], "content": f"{turn} {page}"}
+
+    earlier = [message for turn in range(-earlier_turns, 0) for message in messages_of(turn)]
+
     def call():
         if (turn := next(turns)) % 20 == 0:
-            history[:] = [{"role": "user", "content": f"Settle claim {turn}."}]
-        asked = {"id": f"call_{turn}", "type": "function", "function": {"name": "read_0", "arguments": '{"page": 1}'}}
-        history.append({"role": "assistant", "content": None, "tool_calls": [asked]})
-        history.append({"role": "tool", "tool_call_id": asked["id"], "content": f"{turn} {page}"})
+            history[:] = [{"role": "user", "content": f"Settle claim {turn}."}, *earlier]
+        history.extend(messages_of(turn))
         create(messages=history, tools=tools)
 
     return call
@@ -94,7 +101,7 @@ def streamed_call(chunks, gated, is_async=False):
     return async_call if is_async else call
 
 
-def compare(what, target, workload, calls, turns, *, is_async=False, parsed=False, **settings):
+def compare(what, target, workload, calls, turns, *, is_async=False, **settings):
     def repeated(gated):
         call = workload(gated=gated)
 
@@ -108,7 +115,7 @@ def compare(what, target, workload, calls, turns, *, is_async=False, parsed=Fals
 
         def one_round():
             ours = openai._base_client.openapi_dumps
-            openai._base_client.openapi_dumps = ours if gated and not parsed else BARE_ENCODER
+            openai._base_client.openapi_dumps = ours if gated else BARE_ENCODER
             runner.run(each_async()) if is_async else each()
             openai._base_client.openapi_dumps = ours
 
@@ -133,9 +140,10 @@ if __name__ == "__main__":
         compare("a 400 KB call of one message", "13%", partial(whole_call, 400_000, 1), 10, 201)
         compare("400 KB of prose in 201 messages", "13%", partial(whole_call, 400_000, 201, source=PROSE), 10, 101)
         compare("400 KB of prose in one message", "13%", one_of_prose, 10, 101)
+        compare("an agent's turn, of 400 KB with tools", "13%", partial(agent_turn, earlier_turns=170), 20, 21)
         compare("reading a 2,000-chunk stream", "10%", stream, 1, 61)
         compare("reading a 2,000-chunk stream, async", "10%", stream, 1, 61, is_async=True)
         compare("a 40 KB call of 21 messages", "none", partial(whole_call, 40_000, 21), 20, 101)
         compare("an agent's turn, of 4 to 46 KB with tools", "none", agent_turn, 20, 61)
-        compare("400 KB of prose in one message, where it is parsed", "none", one_of_prose, 10, 61, parsed=True)
+        compare("400 KB of prose in one message, parsed", "none", partial(one_of_prose, plain=False), 10, 61)
         compare("a 2 KB call under a deadline", "none", small, 50, 61, max_duration="1h")

@@ -32,3 +32,4 @@ def uninstall() -> None:
     if _patches:
         _patches.undo()
         _patches = None
+        originals.drop()

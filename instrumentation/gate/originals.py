@@ -14,6 +14,7 @@ from instrumentation.providers.documents import Json
 
 _LARGE_BODY = 65_536
 _BYTES_PER_VALUE = 256  # Copying costs by the value and parsing by the byte, so a finer body is quicker to parse.
+_PAUSE = 15  # After a request that could not be copied, this many are not tried.
 _DEEPEST = 32
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -26,28 +27,40 @@ def install(patches: Patches) -> None:
 
 
 def take(body: bytes) -> Json | None:
-    """What parsing these very bytes would give, if that is at hand. No prompt stays behind."""
+    """What parsing these very bytes would give, if that is at hand. Whatever was kept is then gone."""
     global _latest
     latest, _latest = _latest, None
     return latest[1] if latest and latest[0] is body else None
 
 
+def drop() -> None:
+    """For a request that is not a model call, such as a batch. Its prompts must not stay behind."""
+    global _latest
+    _latest = None
+
+
 def _patch(patches: Patches, sdk: str, module: ModuleType) -> None:
     original: Any = getattr(module, "openapi_dumps", None)
-    recent_size = 0
+    recent_size = pause = 0
 
     def encode(*args: Any, **options: Any) -> Any:
         """It is the copy that is encoded, so no thread can part the two. Only earlier bodies can say if that pays."""
         global _latest
-        nonlocal recent_size
-        worth_it = recent_size >= _LARGE_BODY and patches.active and len(args) == 1 and not options
-        if worth_it and (copy := _plain_copy(args[0], recent_size // _BYTES_PER_VALUE)):
-            body = original(copy)
-            _latest = body, copy
+        nonlocal recent_size, pause
+        copy = None
+        if recent_size >= _LARGE_BODY:
+            if pause > 0:
+                pause -= 1
+            elif patches.active and len(args) == 1 and not options:
+                copy = _plain_copy(args[0], recent_size // _BYTES_PER_VALUE)
+                pause = 0 if copy else _PAUSE
+            recent_size -= recent_size // 16
+        if copy:
+            _latest = (body := original(copy)), copy
         else:
             body = original(*args, **options)
-        if type(body) is bytes and (worth_it or len(body) >= _LARGE_BODY):
-            recent_size = max(len(body), recent_size * 15 // 16)
+        if type(body) is bytes and len(body) > recent_size:
+            recent_size = len(body)
         return body
 
     # Another library's encoder in its place may write something other than what it is given.

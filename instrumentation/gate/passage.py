@@ -29,6 +29,7 @@ def conduct(link: Link, request: Any, destination: Destination) -> Awaitable[Any
     """The response. A refusal is raised here or when that is awaited."""
     route, host, path = destination
     if route.kind != "model":
+        originals.drop()
         return _retrieval(link, request, route) if route.kind == "background" else _unmetered(link, request, route)
     try:
         body = request._content

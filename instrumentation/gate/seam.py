@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from instrumentation.core.errors import BudgetExhausted, LedgerUnavailable
-from instrumentation.gate import passage, refusals, resends
+from instrumentation.gate import originals, passage, refusals, resends
 from instrumentation.gate.async_link import AsyncLink
 from instrumentation.gate.link import header
 from instrumentation.gate.patches import GateError, Patches, method_of
@@ -40,6 +40,7 @@ class Gate:
 
     def handle_request(self, request: Any) -> Any:
         if (destination := _destination_of(request)) is None:
+            originals.drop()
             return self.transport.handle_request(request)
         try:
             return at_once(passage.conduct(SyncLink(self.library, self.transport), request, destination))
@@ -48,6 +49,7 @@ class Gate:
 
     async def handle_async_request(self, request: Any) -> Any:
         if (destination := _destination_of(request)) is None:
+            originals.drop()
             return await self.transport.handle_async_request(request)
         try:
             return await passage.conduct(AsyncLink(self.library, self.transport), request, destination)

@@ -4,6 +4,8 @@ import asyncio
 import enum
 import functools
 import json
+import subprocess
+import sys
 
 import anthropic
 import httpx2
@@ -46,6 +48,7 @@ def parsed(monkeypatch):
 
 
 def encoder_after_a_large_body(sdk=openai):
+    rb.uninstrument()  # An earlier example of a property may have made it pause.
     rb.instrument()
     sdk._base_client.openapi_dumps({"input": LONG})
     return sdk._base_client.openapi_dumps
@@ -160,10 +163,48 @@ def test_what_no_model_call_took_is_dropped_at_the_next(provider):
     assert originals.take(body) is None
 
 
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("path", ["/v1/messages/batches", "/v1/messages/count_tokens", "/v1/messages"])
+def test_no_request_stays_behind_once_it_is_sent(path, is_async):
+    encoder_after_a_large_body(anthropic)
+    sent, request = [], {"model": "claude-haiku-4-5", "messages": [{"role": "user", "content": LONG}]}
+    transport = httpx2.MockTransport(lambda request: sent.append(request.content) or httpx2.Response(200, json={}))
+    sdk, http = (anthropic.AsyncAnthropic, httpx2.AsyncClient) if is_async else (anthropic.Anthropic, httpx2.Client)
+    posted = sdk(api_key="test", http_client=http(transport=transport)).post(path, body=request, cast_to=object)
+    assert (asyncio.run(posted) if is_async else posted) == {}
+    assert originals.take(*sent) is None
+
+
+def test_nothing_is_kept_after_uninstrument_though_another_library_still_calls_our_encoder():
+    encoder = encoder_after_a_large_body()
+    body = encoder({"input": LONG})
+    rb.uninstrument()
+    assert originals.take(body) is None
+    assert originals.take(encoder({"input": LONG})) is None
+
+
+def test_an_sdk_that_is_imported_after_uninstrument_is_left_alone():
+    program = """
+import instrumentation as rb
+rb.instrument()
+rb.uninstrument()
+import openai
+print(openai._base_client.openapi_dumps is openai._utils._json.openapi_dumps)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
 def test_copying_stops_once_requests_are_small_again():
     encoder = encoder_after_a_large_body()
     kept = [originals.take(encoder({"input": "hi"})) is not None for _ in range(10)]
     assert (kept[0], kept[-1]) == (True, False)
+
+
+def test_copying_pauses_after_a_request_that_could_not_be_copied():
+    encoder = encoder_after_a_large_body()
+    encoder({"input": (LONG,)})
+    kept = [originals.take(encoder({"input": LONG})) is not None for _ in range(20)]
+    assert (kept[0], kept[-1]) == (False, True)
 
 
 def test_an_sdk_without_that_encoder_can_be_gated(monkeypatch, provider):
