@@ -1,7 +1,6 @@
 """Opening and closing runs. Opening may block on the ledger; closing blocks only where that is allowed."""
 
 import asyncio
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from instrumentation.core import clock, holds, leftovers, policy, records, runti
 from instrumentation.core.context import Place
 from instrumentation.core.errors import LedgerUnavailable, PolicyError, refusal_in
 from instrumentation.core.events import Outcome
+from instrumentation.core.ids import new_id
 from instrumentation.core.ledger import Account, Entry
 from instrumentation.core.model_hold import ModelHold
 from instrumentation.core.run import Run
@@ -60,7 +60,7 @@ def prepare(plan: Plan, place: Place | None) -> Run:
         raise PolicyError(f"run_id {plan.run_id!r} is already open around this budget")
     allowances = [each.resolve() if isinstance(each, Shared) else each for each in plan.shared]
     ledger = parent.ledger if parent else runtime.ledger
-    run_id = plan.run_id or os.urandom(16).hex()
+    run_id = plan.run_id or new_id()
     run = Run(plan.name, run_id, parent, policy.merge(layers), allowances, ledger, delegated=plan.delegated)
     run.watch.beats = ledger.remote or plan.run_id is not None
     return run

@@ -1,7 +1,6 @@
 """Refusals, warnings and overshoots: their words, what they do to a run's state, and the events that tell of them."""
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +9,7 @@ from instrumentation.core import clock, records, runtime
 from instrumentation.core.amounts import Figure
 from instrumentation.core.errors import BudgetExhausted
 from instrumentation.core.events import Event, Kind, Reason
+from instrumentation.core.ids import new_id
 from instrumentation.core.ledger import Entry
 from instrumentation.core.scope import Ceiling, Chain, Scope, mark
 
@@ -186,7 +186,7 @@ def _title(scope: Scope) -> str:
 def _event(event: Any, run: "Run", denial: Denial, message: str, **more: Any) -> Event:
     scope, root = denial.scope, run.lineage[-1]
     return Event(
-        id=os.urandom(16).hex(),
+        id=new_id(),
         event=event,
         time=clock.now(),
         budget=run.budget,
