@@ -33,3 +33,4 @@ def uninstall() -> None:
         _patches.undo()
         _patches = None
         originals.drop()
+        passage.wire.forget_prompts()

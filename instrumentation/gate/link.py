@@ -88,11 +88,11 @@ class Link:
 
     def copy(self, request: Any, body: bytes, timeout: float | None = None) -> Any:
         """The request with another body. `timeout` shortens its timeouts."""
-        copy, headers, stream = _new(type(request)), _new(self.library.Headers), _new(self.library.ByteStream)
+        copy, headers, stream = _new(type(request)), _new(type(request.headers)), _new(self.library.ByteStream)
         copy.__dict__ = {**request.__dict__, "headers": headers, "stream": stream, "_content": body}
         stream._stream = body
-        headers._encoding = request.headers._encoding
-        headers._list = fields = request.headers._list[:]
+        fields = request.headers._list[:]
+        headers.__dict__ = {**request.headers.__dict__, "_list": fields}
         place = len(fields) - 1
         while place >= 0 and fields[place][1] != b"content-length":  # It comes last. A chunked request has none.
             place -= 1

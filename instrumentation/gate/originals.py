@@ -48,12 +48,12 @@ def _patch(patches: Patches, sdk: str, module: ModuleType) -> None:
         global _latest
         nonlocal recent_size, pause
         copy = None
+        if pause > 0:
+            pause -= 1
+        elif recent_size >= _LARGE_BODY and patches.active and len(args) == 1 and not options:
+            copy = _plain_copy(args[0], recent_size // _BYTES_PER_VALUE)
+            pause = _PAUSE if copy is None else 0
         if recent_size >= _LARGE_BODY:
-            if pause > 0:
-                pause -= 1
-            elif patches.active and len(args) == 1 and not options:
-                copy = _plain_copy(args[0], recent_size // _BYTES_PER_VALUE)
-                pause = 0 if copy else _PAUSE
             recent_size -= recent_size // 16
         if copy:
             _latest = (body := original(copy)), copy

@@ -15,6 +15,7 @@ _OPENAI_HOST = re.compile(r"(?:^|\.)(?:api\.openai\.com|(?:openai|cognitiveservi
 _SEARCHING_MODEL = re.compile(r"search|sonar|compound|:online")
 _SHELF_PREFIXES = 64
 _SHELF_BYTES = 8 * 2**20
+_MESSAGE_BYTES = 500  # What a parsed message takes beyond its size as sent.
 _PREFIX_SECONDS = 300
 
 
@@ -105,6 +106,7 @@ class Prefixes:
         return None
 
     def add(self, prefix: Prefix, size: int) -> None:
+        size += _MESSAGE_BYTES * len(prefix.items)
         if size > _SHELF_BYTES:
             return
         shelves = self.shelves

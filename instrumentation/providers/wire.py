@@ -54,6 +54,9 @@ class Wire:
             target = self._targets[key] = Target(self._prices, self._memory, route, *key)
         return format(target, body, document, signed)
 
+    def forget_prompts(self) -> None:
+        self._memory.prefixes.shelves = ()
+
     def model_name(self, route: Route, body: bytes, parsed: Json | None = None) -> str:
         """The model that a request names, or "unknown"."""
         return model_name(route, None if route.model else _name_in(parsed or parse(body)))

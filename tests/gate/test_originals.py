@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import instrumentation as rb
-from instrumentation.gate import originals
+from instrumentation.gate import originals, passage
 from instrumentation.providers import wire
 from instrumentation.providers.documents import parse
 from tests.support.calls import refusal
@@ -183,6 +183,14 @@ def test_nothing_is_kept_after_uninstrument_though_another_library_still_calls_o
     assert originals.take(encoder({"input": LONG})) is None
 
 
+def test_no_conversation_is_remembered_after_uninstrument(provider):
+    with rb.budget("job"):
+        chat.call(provider, LONG)
+    assert passage.wire._memory.prefixes.shelves
+    rb.uninstrument()
+    assert not passage.wire._memory.prefixes.shelves
+
+
 def test_an_sdk_that_is_imported_after_uninstrument_is_left_alone():
     program = """
 import instrumentation as rb
@@ -205,6 +213,20 @@ def test_copying_pauses_after_a_request_that_could_not_be_copied():
     encoder({"input": (LONG,)})
     kept = [originals.take(encoder({"input": LONG})) is not None for _ in range(20)]
     assert (kept[0], kept[-1]) == (False, True)
+
+
+def test_a_pause_runs_out_among_small_requests_too():
+    encoder = encoder_after_a_large_body()
+    for request in [{"input": ("hi",)}, *[{"input": "hi"}] * 20, {"input": LONG}]:
+        encoder(request)
+    assert originals.take(encoder({"input": LONG}))
+
+
+def test_an_empty_request_starts_no_pause():
+    encoder = encoder_after_a_large_body()
+    encoder({"input": LONG * 2})
+    encoder({})
+    assert originals.take(encoder({"input": LONG}))
 
 
 def test_an_sdk_without_that_encoder_can_be_gated(monkeypatch, provider):

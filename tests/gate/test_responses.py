@@ -165,7 +165,7 @@ def test_the_capped_request_is_a_copy_with_all_that_was_put_on_it(http, size):
         assert request.headers["content-length"] == str(len(request.content))
 
 
-def test_headers_of_the_applications_own_class_can_be_copied(http, run):
+def test_headers_of_the_applications_own_class_stay_of_that_class(http, run):
     class Redacting(http.Headers):
         def __init__(self, headers):
             super().__init__(headers)
@@ -178,7 +178,7 @@ def test_headers_of_the_applications_own_class_can_be_copied(http, run):
         return http.Response(200, json={**ANSWER, "seen": repr(request.headers)})
 
     hooks = {"request": [lambda request: setattr(request, "headers", Redacting(request.headers))]}
-    assert post(http, answer, event_hooks=hooks).json()["seen"]
+    assert post(http, answer, event_hooks=hooks).json()["seen"] == "redacted"
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_duration": "1h"}], ids=["no deadline", "deadline"])

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 
@@ -281,6 +282,18 @@ def test_the_price_kept_for_a_plain_request_is_the_one_that_would_be_worked_out(
         exchange = call("chat", host=host, model=model)
         assert exchange.request.price is exchange._dearest(exchange.target.card, exchange._input)
         answer(exchange, 9)
+
+
+def test_conversations_of_many_short_messages_are_kept_within_that_size_too(call):
+    answer(call("chat"), 9)
+    tracemalloc.start()
+    try:
+        for number in range(30):
+            answer(call("chat", messages=[user(f"{number} {turn}") for turn in range(3_000)]), 9)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 2**20 < kept < 16 * 2**20
 
 
 def test_a_conversations_turns_share_their_text(call):
