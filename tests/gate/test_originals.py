@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import anthropic
+import httpx
 import httpx2
 import openai
 import pytest
@@ -168,8 +169,9 @@ def test_what_no_model_call_took_is_dropped_at_the_next(provider):
 def test_no_request_stays_behind_once_it_is_sent(path, is_async):
     encoder_after_a_large_body(anthropic)
     sent, request = [], {"model": "claude-haiku-4-5", "messages": [{"role": "user", "content": LONG}]}
-    transport = httpx2.MockTransport(lambda request: sent.append(request.content) or httpx2.Response(200, json={}))
-    sdk, http = (anthropic.AsyncAnthropic, httpx2.AsyncClient) if is_async else (anthropic.Anthropic, httpx2.Client)
+    library = httpx2 if issubclass(anthropic.DefaultHttpxClient, httpx2.Client) else httpx
+    transport = library.MockTransport(lambda request: sent.append(request.content) or library.Response(200, json={}))
+    sdk, http = (anthropic.AsyncAnthropic, library.AsyncClient) if is_async else (anthropic.Anthropic, library.Client)
     posted = sdk(api_key="test", http_client=http(transport=transport)).post(path, body=request, cast_to=object)
     assert (asyncio.run(posted) if is_async else posted) == {}
     assert originals.take(*sent) is None
