@@ -91,8 +91,10 @@ class Link:
         copy, headers, stream = _new(type(request)), _new(type(request.headers)), _new(self.library.ByteStream)
         copy.__dict__ = {**request.__dict__, "headers": headers, "stream": stream, "_content": body}
         stream._stream = body
-        fields = request.headers._list[:]
-        headers.__dict__ = {**request.headers.__dict__, "_list": fields}
+        if type(headers) is not self.library.Headers:  # The application's own class may have more fields.
+            headers.__dict__.update(request.headers.__dict__)
+        headers._encoding = request.headers._encoding
+        headers._list = fields = request.headers._list[:]
         place = len(fields) - 1
         while place >= 0 and fields[place][1] != b"content-length":  # It comes last. A chunked request has none.
             place -= 1
