@@ -54,6 +54,9 @@ class Nodes:
                 raise NoScript from None
             except (exceptions.RedisError, OSError, ValueError) as error:
                 fault = self._explain(error)
+            except BaseException:  # Ctrl-C. A reply that is left unread would pass for the next command's.
+                self._drop()
+                raise
             self._drop()
             self._addresses.append(self._addresses.pop(0))
         raise fault  # Out here, so that it has no context: a server's error can quote the password.

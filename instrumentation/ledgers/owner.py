@@ -69,17 +69,21 @@ class Owner:
             self.outbox.items.remove(item)
 
     def answered(self, reply: Reply) -> list[Callable[[], object]]:
-        """Takes in the reply to the batch, and returns the `then`s that are now due."""
+        """Takes in the reply to the batch, and returns the `then`s that are now due.
+
+        If Ctrl-C ends this early, the batch is still there. It is sent again, and the store repeats its verdicts.
+        """
         assert self.batch is not None
-        (items, accounts, request), self.batch = self.batch, None
+        items, accounts, request = self.batch
         if request.number:
             self._answered, self._resumes = request.number, False
         due, asked = [], False
         for position, item in enumerate(items):
-            applied = reply.verdicts[position : position + 1] == "1"
-            if applied:
-                self._applied(item, request.changes[position], f"{self.id}/{request.number}.{position}")
-            item.verdict = applied or item.reads()
+            if item.verdict is None:
+                applied = reply.verdicts[position : position + 1] == "1"
+                if applied:
+                    self._applied(item, request.changes[position], f"{self.id}/{request.number}.{position}")
+                item.verdict = applied or item.reads()
             if item.verdict and item.then:
                 due.append(item.then)
             asked = asked or not item.booked
@@ -96,6 +100,7 @@ class Owner:
                         copy.stored_revision, copy.stored_notes = figures[1], notes
         if news:
             copies.refresh(news, self.outbox.items)
+        self.batch = None
         return due
 
     def start_over(self, kept: int, known: Iterable[Copy]) -> None:

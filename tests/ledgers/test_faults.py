@@ -1,6 +1,7 @@
 """A store in trouble gives a clear error, and never a fresh allowance."""
 
 import asyncio
+import itertools
 import logging
 import os
 import sqlite3
@@ -10,6 +11,7 @@ import threading
 import traceback
 from contextlib import closing, suppress
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -21,6 +23,7 @@ from instrumentation.ledgers import outbox
 from instrumentation.testing import FakeClock
 from tests.ledgers.test_contract import read, state
 from tests.ledgers.workers import spend
+from tests.simulation.disturbances import Interrupt, interrupt_at
 from tests.support.clients import APIS
 from tests.support.programs import wait_for
 from tests.support.stores import Server, sqlite_url
@@ -215,6 +218,25 @@ def test_an_interrupted_admission_holds_nothing_and_frees_the_line(store_url, co
     with pytest.raises(KeyboardInterrupt):
         ledger.apply(Entry((a,), {"calls": 1}, {"n": 60}))
     assert state(read(ledger)) == ([{}, {}, {}], {})
+
+
+def test_an_interrupt_anywhere_in_an_exchange_loses_nothing_of_the_other_threads_in_its_batch(store_url, connect):
+    for nth in itertools.count(1):
+        ledger, told, interrupted = connect(store_url), [], True
+        a, owner = ledger.account(f"a{nth}"), ledger._line.owner
+        before = outbox.Item(Entry((a,), {"calls": 10}, {"n": 600}), then=partial(told.append, "applied"))
+        owner.outbox.add(before)  # As a thread does that then waits for the line.
+        own = Entry((a,), {"calls": 1}, {"n": 60})
+        with suppress(Interrupt), interrupt_at(nth, in_library=True):
+            interrupted = not ledger.apply(own)
+        assert ledger.flush(30)
+        assert (before.verdict, before.entry.open, told) == (True, True, ["applied"]), nth
+        assert len(owner.leased) == 1 + own.open, nth
+        amounts = [{"calls": 10 + own.open}, {"n": 600 + 60 * own.open}, {}]
+        assert state(a) == state(read(ledger, a.id)) == (amounts, {}), nth
+        if not interrupted:
+            break
+    assert nth > 20
 
 
 def test_only_what_a_power_cut_could_safely_lose_skips_the_disk(tmp_path):
