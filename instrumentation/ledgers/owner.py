@@ -126,7 +126,9 @@ class Owner:
         while queue and len(items) < BATCH and len(at) < BATCH:
             if noted and any(account in noted for account, _, _ in queue[0].entry.guard):
                 break
-            items.append(item := queue.popleft())
+            item = queue[0]
+            del queue[0]  # Python looks for Ctrl-C after each call, so one after `popleft` would lose the item.
+            items.append(item)
             change = self._change(item, at, f"{number}.{len(changes)}")
             changes.append(change)
             writes = writes or item.renews or bool(change)
@@ -203,4 +205,6 @@ class Owner:
         # What it counted never took place, unless it also made a record or ended a hold.
         refund = {} if entry.notes or item.ends else {meter: -amount for meter, amount in entry.spend.items()}
         ends = copies.stand_in(entry, id) if entry.pending else None
-        self.outbox.items.appendleft(Item(Entry(entry.accounts, refund), booked=True, ends=ends))
+        undoing = Item(Entry(entry.accounts, refund), booked=True, ends=ends)
+        item.verdict = True  # First, or Ctrl-C after the next call would have it refunded again.
+        self.outbox.items.appendleft(undoing)

@@ -1,6 +1,7 @@
 """A store in trouble gives a clear error, and never a fresh allowance."""
 
 import asyncio
+import gc
 import itertools
 import logging
 import os
@@ -8,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from contextlib import closing, suppress
 from decimal import Decimal
@@ -23,7 +25,7 @@ from instrumentation.ledgers import outbox
 from instrumentation.testing import FakeClock
 from tests.ledgers.test_contract import read, state
 from tests.ledgers.workers import spend
-from tests.simulation.disturbances import Interrupt, interrupt_at
+from tests.simulation.disturbances import Interrupt, interrupt_after_builtin, interrupt_at
 from tests.support.clients import APIS
 from tests.support.programs import wait_for
 from tests.support.stores import Server, sqlite_url
@@ -220,14 +222,24 @@ def test_an_interrupted_admission_holds_nothing_and_frees_the_line(store_url, co
     assert state(read(ledger)) == ([{}, {}, {}], {})
 
 
-def test_an_interrupt_anywhere_in_an_exchange_loses_nothing_of_the_other_threads_in_its_batch(store_url, connect):
+@pytest.fixture
+def no_collections():
+    """An interrupt in the collector's callback is swallowed, which would pass for the end of a sweep."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
+@pytest.mark.parametrize("interrupt", [partial(interrupt_at, in_library=True), interrupt_after_builtin])
+def test_an_interrupt_anywhere_in_an_exchange_loses_nothing_of_its_batch(store_url, connect, interrupt):
     for nth in itertools.count(1):
         ledger, told, interrupted = connect(store_url), [], True
         a, owner = ledger.account(f"a{nth}"), ledger._line.owner
         before = outbox.Item(Entry((a,), {"calls": 10}, {"n": 600}), then=partial(told.append, "applied"))
         owner.outbox.add(before)  # As a thread does that then waits for the line.
         own = Entry((a,), {"calls": 1}, {"n": 60})
-        with suppress(Interrupt), interrupt_at(nth, in_library=True):
+        with suppress(Interrupt), interrupt(nth):
             interrupted = not ledger.apply(own)
         assert ledger.flush(30)
         assert (before.verdict, before.entry.open, told) == (True, True, ["applied"]), nth
@@ -237,6 +249,25 @@ def test_an_interrupt_anywhere_in_an_exchange_loses_nothing_of_the_other_threads
         if not interrupted:
             break
     assert nth > 20
+
+
+@pytest.mark.usefixtures("no_collections")
+def test_an_abandoned_admission_is_refunded_once_though_that_is_interrupted(store_url, connect):
+    for nth in itertools.count(1):
+        ledger, interrupted = connect(store_url), True
+        a, owner = ledger.account(f"a{nth}"), ledger._line.owner
+        owner.outbox.add(outbox.Item(Entry((a,), {"calls": 10})))
+        owner.outbox.add(late := outbox.Item(Entry((a,), {"calls": 1})))
+        reply = ledger.store.exchange(owner.request(ledger.identity()), time.monotonic() + 30)
+        owner.abandon(late)
+        with suppress(Interrupt), interrupt_after_builtin(nth):
+            owner.answered(reply)
+            interrupted = False
+        assert ledger.flush(30)
+        assert read(ledger, a.id).spent["calls"] == 10, nth
+        if not interrupted:
+            break
+    assert nth > 2
 
 
 def test_only_what_a_power_cut_could_safely_lose_skips_the_disk(tmp_path):

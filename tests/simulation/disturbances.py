@@ -48,6 +48,19 @@ def interrupt_at(nth, *, in_library):
     return _profiled(profile)
 
 
+def interrupt_after_builtin(nth):
+    """Raises as the library's nth call of a built-in function returns, the other place where Python takes a signal."""
+
+    def profile(frame, event, function):
+        nonlocal nth
+        if event == "c_return" and frame.f_code.co_filename.startswith(_LIBRARY):
+            nth -= 1
+            if not nth:
+                raise Interrupt
+
+    return _profiled(profile)
+
+
 def uninterrupted():
     return _profiled(None)
 
