@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -29,6 +30,13 @@ def provider():
 def clock():
     with FakeClock() as fake:
         yield fake
+
+
+@pytest.fixture
+def no_collections():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import functools
-import gc
 import gzip
 import json
 import pickle
@@ -92,13 +91,9 @@ def test_a_copy_of_a_response_reads_its_own_content(http, run):
     assert mended.json() == []
 
 
-def test_a_reply_is_freed_without_the_collector(run):
-    gc.disable()
-    try:
-        alive = weakref.ref(post(httpx2, lambda request: httpx2.Response(200, content=BODY)))
-        assert alive() is None
-    finally:
-        gc.enable()
+def test_a_reply_is_freed_without_the_collector(run, no_collections):
+    alive = weakref.ref(post(httpx2, lambda request: httpx2.Response(200, content=BODY)))
+    assert alive() is None
 
 
 numbers = st.from_regex(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,3})?", fullmatch=True)

@@ -1,7 +1,6 @@
 """A store in trouble gives a clear error, and never a fresh allowance."""
 
 import asyncio
-import gc
 import itertools
 import logging
 import os
@@ -222,14 +221,7 @@ def test_an_interrupted_admission_holds_nothing_and_frees_the_line(store_url, co
     assert state(read(ledger)) == ([{}, {}, {}], {})
 
 
-@pytest.fixture
-def no_collections():
-    """An interrupt in the collector's callback is swallowed, which would pass for the end of a sweep."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
+# An interrupt in the collector's callback is swallowed, which would pass for the end of a sweep.
 @pytest.mark.usefixtures("no_collections")
 @pytest.mark.parametrize("interrupt", [partial(interrupt_at, in_library=True), interrupt_after_builtin])
 def test_an_interrupt_anywhere_in_an_exchange_loses_nothing_of_its_batch(store_url, connect, interrupt):

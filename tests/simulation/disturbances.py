@@ -37,10 +37,22 @@ def cancelled_at(awaits, coroutine):
 
 def interrupt_at(nth, *, in_library):
     """Raises in this thread at its nth wait, where a real one nearly always lands, or nth call in the library."""
+    return _interrupt(nth, _enters_library if in_library else _waits)
 
+
+def interrupt_after_builtin(nth):
+    """Raises as the library's nth call of a built-in function returns, the other place where Python takes a signal."""
+    return _interrupt(nth, _returns_to_library)
+
+
+def uninterrupted():
+    return _profiled(None)
+
+
+def _interrupt(nth, counts):
     def profile(frame, event, function):
         nonlocal nth
-        if _enters_library(frame, event) if in_library else _waits(frame, event, function):
+        if counts(frame, event, function):
             nth -= 1
             if not nth:
                 raise Interrupt  # This also removes the hook.
@@ -48,24 +60,11 @@ def interrupt_at(nth, *, in_library):
     return _profiled(profile)
 
 
-def interrupt_after_builtin(nth):
-    """Raises as the library's nth call of a built-in function returns, the other place where Python takes a signal."""
-
-    def profile(frame, event, function):
-        nonlocal nth
-        if event == "c_return" and frame.f_code.co_filename.startswith(_LIBRARY):
-            nth -= 1
-            if not nth:
-                raise Interrupt
-
-    return _profiled(profile)
+def _returns_to_library(frame, event, function):
+    return event == "c_return" and frame.f_code.co_filename.startswith(_LIBRARY)
 
 
-def uninterrupted():
-    return _profiled(None)
-
-
-def _enters_library(frame, event):
+def _enters_library(frame, event, function):
     # A generator or coroutine that is interrupted from a hook skips its own handlers, which no signal can cause.
     return event == "call" and frame.f_code.co_filename.startswith(_LIBRARY) and not frame.f_code.co_flags & 0x3A0
 

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import hashlib
-import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -14,6 +13,7 @@ from agents import Agent, RunResultStreaming, RunState
 from agents.result import RunResultBase
 
 from instrumentation.core.errors import refusal_in
+from instrumentation.core.ids import new_id
 from instrumentation.frameworks._shared import Terms, Turn, current_turn, retyped, stop_details
 from instrumentation.frameworks.openai_agents.stops import BudgetStop, notes_on, put_notes
 
@@ -54,7 +54,7 @@ class Invocation:
         self._earlier = notes_on(state._model_responses) if state else {}
         self._first = (state and state._starting_agent) or agent
         self._current = (state and state._current_agent) or agent
-        self._prefix: str = self._earlier.get("handoffs") or os.urandom(16).hex()
+        self._prefix: str = self._earlier.get("handoffs") or new_id()
         self._counted: set[str | None] = set(self._earlier.get("waiting_calls", ()))
         self._waiting_calls: list[str] = []
         self._heir: tuple[Agent[Any], Turn] | None = None
